@@ -1,0 +1,10 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
+
+cc_library(
+    name = "base",
+    hdrs = glob(["*.h"]),
+    visibility = [
+        "//cc:__subpackages__",
+        "//cuda:__subpackages__",
+    ],
+)

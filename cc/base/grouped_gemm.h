@@ -23,7 +23,8 @@ struct GroupedGemm {
   bool transpose_rhs;
 };
 
-// out[g] = lhs[rows of g]^T @ rhs[rows of g]; an empty group's is zero.
+// out[g] = lhs[rows of g]^T @ rhs[rows of g]; an empty group's is zero. With `accumulate` the
+// product is added to out[g] and rounded once, and an empty group's out[g] is left alone.
 struct GroupedWeightGrad {
   const void* lhs;  // [M, K]
   const void* rhs;  // [M, N]
@@ -33,6 +34,7 @@ struct GroupedWeightGrad {
   int64_t n;
   DType in_type;
   DType out_type;
+  bool accumulate;
 };
 
 }  // namespace te_jax

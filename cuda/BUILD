@@ -1,0 +1,5 @@
+config_setting(
+    name = "enabled",
+    flag_values = {"//:cuda": "true"},
+    visibility = ["//:__subpackages__"],
+)

@@ -1,0 +1,78 @@
+load("@rules_cc//cc:defs.bzl", "cc_binary")
+load("@rules_python//python:defs.bzl", "py_library")
+
+FLAX_SOURCES = [
+    "_src/flax_*.py",
+    "linen.py",
+    "nnx.py",
+]
+
+py_library(
+    name = "te_jax",
+    srcs = glob(
+        [
+            "*.py",
+            "_src/*.py",
+        ],
+        exclude = FLAX_SOURCES,
+    ),
+    data = ["py.typed"],
+    imports = [".."],
+    visibility = ["//visibility:public"],
+    deps = ["//te_jax/_src/ops"],
+)
+
+# te_jax.compat
+py_library(
+    name = "compat",
+    srcs = glob(["compat/**/*.py"]),
+    visibility = ["//visibility:public"],
+    deps = [":te_jax"],
+)
+
+# te_jax.linen and te_jax.nnx
+py_library(
+    name = "flax",
+    srcs = glob(FLAX_SOURCES),
+    visibility = ["//visibility:public"],
+    deps = [
+        ":te_jax",
+        "//third_party:flax",
+    ],
+)
+
+# te_jax.hf
+py_library(
+    name = "hf",
+    srcs = glob(["hf/**/*.py"]),
+    visibility = ["//visibility:public"],
+    deps = [
+        ":te_jax",
+        "//third_party:hf",
+    ],
+)
+
+cc_binary(
+    name = "_native.so",
+    additional_linker_inputs = ["exports.lds"],
+    linkopts = ["-Wl,--version-script=$(location exports.lds)"],
+    linkshared = True,
+    visibility = ["//te_jax/_src/base:__pkg__"],
+    deps = ["//cc:module"],
+)
+
+filegroup(
+    name = "wheel_files",
+    srcs = glob([
+        "**/*.py",
+        "**/*.pyi",
+    ]) + [
+        "py.typed",
+        ":_native.so",
+        "//te_jax/_src/backends:wheel_files",
+        "//te_jax/_src/base:wheel_files",
+        "//te_jax/_src/ops:wheel_files",
+        "//te_jax/_src/primitives:wheel_files",
+    ],
+    visibility = ["//:__pkg__"],
+)

@@ -12,6 +12,11 @@ def _forward(*rules: str) -> str:
     return "".join(f"def {rule}(**kwargs):\n    native.{rule}(**kwargs)\n" for rule in rules)
 
 
+def _export(symbol: str) -> str:
+    """A .bzl file cannot name a built-in while it defines that name, so this takes two files."""
+    return f'load("//cc:built_in.bzl", "built_in")\n{symbol} = built_in.{symbol}\n'
+
+
 _RUNTIME_PAIR = """
 def _pair_impl(ctx):
     runtime = ctx.attr.py3_runtime[PyRuntimeInfo]
@@ -25,6 +30,9 @@ _FILES = {
     "platforms/MODULE.bazel": """module(name = "platforms")
 use_repo(use_extension("//host:extension.bzl", "host_platform"), "host_platform")
 """,
+    "rules_cc/cc/built_in.bzl": "built_in = struct(CcInfo = CcInfo, cc_common = cc_common)\n",
+    "rules_cc/cc/common/cc_common.bzl": _export("cc_common"),
+    "rules_cc/cc/common/cc_info.bzl": _export("CcInfo"),
     "rules_cc/cc/defs.bzl": _forward(
         "cc_binary", "cc_import", "cc_library", "cc_test", "cc_toolchain", "cc_toolchain_suite"
     ),
@@ -68,7 +76,6 @@ def write(folder: Path, bazel: Path) -> None:
         f"common --experimental_downloader_config={folder}/downloader.cfg",
         "common --check_direct_dependencies=off",
         *(f"common --override_module={name}={folder}/{name}" for name in _MODULES),
-        "common:workspace --noenable_bzlmod --enable_workspace",
         *(
             f"common:workspace --override_repository={name}={folder}/{name}"
             for name in _WORKSPACE_REPOSITORIES

@@ -1,0 +1,124 @@
+"""`explain`: what each te_jax call in a function would run on, without running anything."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax.extend import backend, core
+
+from te_jax._src.backends.choice import Choice, local_gpu
+from te_jax._src.base import versions
+from te_jax._src.base.call import Call
+from te_jax._src.ops import ragged_dot
+from te_jax._src.primitives.primitive import Primitive
+
+_PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CallReport:
+    """One kernel-level step of a public function or of its gradient."""
+
+    op: str  # The public function.
+    step: str  # The primitive.
+    is_backward: bool
+    backend: str
+    kernel: str | None  # "wgmma" or "portable" for a V2 grouped GEMM.
+    reason: str
+    refused: bool  # Whether compiling it raises; `reason` then says why.
+    graph_safe: bool
+    stream: str  # "compute" or "collective"
+    source: str  # "file.py:12"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+    """The calls in program order. It prints as a table."""
+
+    platform: str
+    calls: tuple[CallReport, ...]
+
+    def __repr__(self) -> str:
+        if not self.calls:
+            return "No te_jax calls."
+        table = [("op", "step", "backend", "graph-safe", "stream", "source", "reason")]
+        table += [
+            (
+                call.op + (" (backward)" if call.is_backward else ""),
+                call.step,
+                call.backend,
+                "yes" if call.graph_safe else "no",
+                call.stream,
+                call.source,
+                ("REFUSED: " if call.refused else "") + call.reason,
+            )
+            for call in self.calls
+        ]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+
+
+def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> Report:
+    """Traces `fn(*args)` and reports each te_jax call in it. Nothing is compiled or run.
+
+    To see the backward pass too, explain `jax.grad(fn)`. What enforcement would refuse is reported
+    and does not raise.
+
+    Args:
+      fn: Any function that `jax.jit` accepts.
+      *args: Arrays or `jax.ShapeDtypeStruct`s, or pytrees of them.
+      platform: By default JAX's own. "cuda" works without a GPU: it then answers for an H100, or
+        for the option `compute_capability`.
+    """
+    platform = default_platform() if platform is None else platform
+    platform = "cuda" if platform == "gpu" else platform
+    if platform not in _PLATFORMS and platform not in backend.backends():
+        raise ValueError(f"platform must be one of {', '.join(_PLATFORMS)}; got {platform!r}.")
+    jaxpr = jax.make_jaxpr(fn)(*args).jaxpr
+    return Report(platform, tuple(_walk(jaxpr, platform, "compute")))
+
+
+def default_platform() -> str:
+    platform = jax.default_backend()
+    if platform == "gpu":
+        return "cuda" if local_gpu() else "rocm"
+    return platform
+
+
+def _walk(jaxpr: Any, outer_platform: str, outer_stream: str) -> Iterator[CallReport]:
+    for equation in jaxpr.eqns:
+        with equation.ctx.manager:
+            compute_type = versions.current_compute_type() or equation.params.get("compute_type")
+        annotation = (equation.ctx.xla_metadata or {}).get("_xla_stream_annotation")
+        is_collective = compute_type == "gpu_stream:collective" or annotation == "collective"
+        platform = "cpu" if compute_type == "device_host" else outer_platform
+        stream = "collective" if is_collective else outer_stream
+
+        avals = [variable.aval for variable in equation.invars]
+        if isinstance(equation.primitive, Primitive):
+            with equation.ctx.manager:
+                choice = equation.primitive.choose(platform, avals, **equation.params)
+            yield _row(equation, equation.params["call"], choice, stream)
+        elif ragged_dot.is_replaced(equation):
+            call = Call.here("ragged_dot", equation.source_info)
+            with equation.ctx.manager:
+                choice = ragged_dot.choose(platform, avals, call, equation.params)
+            yield _row(equation, call, choice, stream)
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from _walk(inner, platform, stream)
+
+
+def _row(equation: Any, call: Call, choice: Choice, stream: str) -> CallReport:
+    return CallReport(
+        op=call.op,
+        step=equation.primitive.name.removeprefix("te_"),
+        is_backward=call.is_backward,
+        backend=choice.backend,
+        kernel=choice.kernel,
+        reason=choice.refusal or choice.reason,
+        refused=choice.refusal is not None,
+        graph_safe=choice.graph_safe,
+        stream=stream if choice.stream == "compute" else choice.stream,
+        source=call.source,
+    )

@@ -1,0 +1,214 @@
+"""Runs a primitive shard by shard. XLA would otherwise gather every operand of an FFI call."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.custom_partitioning import SdyShardingRule, custom_partitioning
+from jax.sharding import NamedSharding, PartitionSpec
+
+Axes = tuple[str, ...]
+Types = Sequence[jax.ShapeDtypeStruct]
+# Computes results of the given types from operands.
+Run = Callable[..., Sequence[jax.Array]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """How a primitive divides among devices, as in einsum: "mk,kn->mn".
+
+    Attributes:
+      equation: A letter for each dimension. Shards of a letter that a result lacks are summed.
+      letters: Those that may be split; where two want one mesh axis, the earlier gets it.
+      disjoint: Summed letters whose shards each fill other elements, so sums need no widening.
+      localize: Adapts one shard's operands, given its position along each split letter and its
+        result types: `localize(position, results, *operands) -> operands`.
+    """
+
+    equation: str
+    letters: str
+    disjoint: str = ""
+    localize: Callable[..., Sequence[Any]] | None = None
+
+    @classmethod
+    def whole(cls, operands: Sequence[Any], results: Types) -> "Split":
+        """For a primitive that every device computes in full."""
+        sides = (",".join("_" * x.ndim for x in side) for side in (operands, results))
+        return cls("->".join(sides), letters="")
+
+    @property
+    def operands(self) -> list[str]:
+        return self.equation.split("->")[0].split(",")
+
+    @property
+    def results(self) -> list[str]:
+        return self.equation.split("->")[1].split(",")
+
+
+def _axes(entry: Any) -> Axes:
+    return entry if isinstance(entry, tuple) else () if entry is None else (entry,)
+
+
+def _assign(letters: str, dims: Sequence[str], arrays: Sequence[Any], mesh: Any) -> dict[str, Axes]:
+    """Gives each letter the first axes that some array shards it over and that are still free."""
+    plan: dict[str, Axes] = {}
+    for letter in letters:
+        for names, array in zip(dims, arrays, strict=True):
+            if letter in plan or letter not in names:
+                continue
+            dim = names.index(letter)
+            spec = (*array.sharding.spec, *[None] * array.ndim)
+            taken = {axis for axes in plan.values() for axis in axes}
+            axes = tuple(axis for axis in _axes(spec[dim]) if axis not in taken)
+            if axes and array.shape[dim] % _count(mesh, axes) == 0:
+                plan[letter] = axes
+    return plan
+
+
+def _count(mesh: Any, axes: Axes) -> int:
+    return math.prod(mesh.shape[axis] for axis in axes)
+
+
+def _specs(dims: Sequence[str], plan: Mapping[str, Axes]) -> list[PartitionSpec]:
+    return [PartitionSpec(*map(plan.get, names)) for names in dims]
+
+
+def _local_types(
+    dims: Sequence[str], arrays: Sequence[Any], plan: Mapping[str, Axes], mesh: Any
+) -> list[jax.ShapeDtypeStruct]:
+    return [
+        jax.ShapeDtypeStruct(
+            [
+                size // _count(mesh, plan.get(letter, ()))
+                for letter, size in zip(names, x.shape, strict=True)
+            ],
+            x.dtype,
+        )
+        for names, x in zip(dims, arrays, strict=True)
+    ]
+
+
+def _plan(split: Split, operands: Sequence[Any], results: Sequence[Any], mesh: Any) -> dict:
+    return _assign(split.letters, split.operands + split.results, [*operands, *results], mesh)
+
+
+def infer_shardings(split: Split, operands: Sequence[Any], mesh: Any) -> list[NamedSharding]:
+    """Each result's dimensions are sharded like the operands' of the same letter."""
+    shardings = []
+    for names in split.results:
+        letters = "".join(letter for letter in names if letter in split.letters)
+        (spec,) = _specs([names], _assign(letters, split.operands, operands, mesh))
+        shardings.append(NamedSharding(mesh, spec))
+    return shardings
+
+
+def shard_types(split: Split, operands: Sequence[Any], results: Sequence[Any], mesh: Any) -> Types:
+    """The operands' types on one device, as far as their explicit shardings tell."""
+    return _local_types(split.operands, operands, _plan(split, operands, results, mesh), mesh)
+
+
+def _on_one_shard(
+    run: Run, split: Split, plan: Mapping[str, Axes], results: Sequence[Any], mesh: Any
+) -> Callable[..., list[jax.Array]]:
+    types = _local_types(split.results, results, plan, mesh)
+    summed = [[letter for letter in plan if letter not in names] for names in split.results]
+    partial_types = [
+        t.update(dtype=jnp.promote_types(t.dtype, jnp.float32))
+        if jnp.issubdtype(t.dtype, jnp.floating) and set(letters) - set(split.disjoint)
+        else t
+        for t, letters in zip(types, summed, strict=True)
+    ]
+
+    def compute(*operands: jax.Array) -> list[jax.Array]:
+        if split.localize and plan:
+            position = {letter: jax.lax.axis_index(axes) for letter, axes in plan.items()}
+            operands = tuple(split.localize(position, types, *operands))
+        return [
+            jax.lax.psum(part, sum((plan[letter] for letter in letters), ())).astype(t.dtype)
+            for part, t, letters in zip(run(partial_types, *operands), types, summed, strict=True)
+        ]
+
+    return compute
+
+
+def over_explicit_axes(run: Run, split: Split, avals_out: Sequence[Any], mesh: Any) -> Run:
+    """Splits `run` as its operands' and results' types say."""
+
+    def sharded(results: Types, *operands: jax.Array) -> list[jax.Array]:
+        plan = _plan(split, [jax.typeof(x) for x in operands], avals_out, mesh)
+        in_specs = _specs(split.operands, plan)
+        with jax.sharding.use_abstract_mesh(mesh):
+            outputs = jax.shard_map(
+                _on_one_shard(run, split, plan, results, mesh),
+                in_specs=tuple(in_specs),
+                out_specs=_specs(split.results, plan),
+                axis_names=frozenset(mesh.explicit_axes),
+                check_vma=False,
+            )(*map(jax.reshard, operands, in_specs))
+            return [
+                jax.reshard(x, aval.sharding.spec)
+                for x, aval in zip(outputs, avals_out, strict=True)
+            ]
+
+    return sharded
+
+
+def over_auto_axes(run: Run, split: Split) -> Run:
+    """Splits `run` as the compiler shards its operands and results."""
+
+    def partitioned(results: Types, *operands: jax.Array) -> Sequence[jax.Array]:
+        def partition(mesh: Any, operand_types: Any, result_types: Any) -> tuple[Any, ...]:
+            plan = _plan(split, operand_types, result_types, mesh)
+            return (
+                mesh,
+                _on_one_shard(run, split, plan, results, mesh),
+                [NamedSharding(mesh, spec) for spec in _specs(split.results, plan)],
+                tuple(NamedSharding(mesh, spec) for spec in _specs(split.operands, plan)),
+            )
+
+        function = custom_partitioning(lambda *operands: list(run(results, *operands)))
+        function.def_partition(partition, sharding_rule=_shardy_rule(split))
+        return function(*operands)
+
+    return partitioned
+
+
+def _shardy_rule(split: Split) -> SdyShardingRule:
+    whole: list[str] = []
+
+    def factor(letter: str) -> str:
+        if letter in split.letters:
+            return letter
+        whole.append(f"whole{len(whole)}")
+        return whole[-1]
+
+    operands, results = (
+        tuple(tuple(map(factor, names)) for names in side)
+        for side in (split.operands, split.results)
+    )
+    summed = set("".join(split.operands)) - set("".join(split.results))
+    return SdyShardingRule(
+        operands,  # type: ignore[arg-type]
+        results,  # type: ignore[arg-type]
+        reduction_factors=tuple(letter for letter in split.letters if letter in summed),
+        need_replication_factors=tuple(whole),
+    )
+
+
+def over_batch(
+    loop: Callable[..., Any], axes: Any, dims: Sequence[int | None], mesh: Any
+) -> Callable[..., Any]:
+    """Gives `loop` each device's share of a leading batch dimension that `axes` shard."""
+    axes = _axes(axes)
+
+    def sharded(*operands: jax.Array) -> Any:
+        in_specs = [PartitionSpec() if dim is None else PartitionSpec(axes) for dim in dims]
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.shard_map(
+                loop, in_specs=tuple(in_specs), out_specs=PartitionSpec(axes), axis_names=set(axes)
+            )(*operands)
+
+    return sharded

@@ -1,0 +1,35 @@
+"""Devices, markers and fixtures for every test."""
+
+import types
+
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 8)
+
+from te_jax._src.backends.choice import local_gpu  # noqa: E402
+from te_jax._src.base import native  # noqa: E402
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU, and is skipped without one")
+    config.addinivalue_line("markers", "memcheck: is quick enough to run under compute-sanitizer")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and local_gpu() is None:
+        pytest.skip("needs an NVIDIA GPU, and JAX sees none")
+
+
+@pytest.fixture
+def cuda_library(monkeypatch):
+    """Lets `explain` and lowering answer for CUDA even if the library was built without it."""
+    library = types.SimpleNamespace(**{**vars(native.library), "built_with_cuda": True})
+    monkeypatch.setattr(native, "library", library)
+
+
+@pytest.fixture
+def on_cpu():
+    """Keeps a test on the CPU on a machine with a GPU."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield

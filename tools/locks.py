@@ -32,6 +32,9 @@ _PIP_PLATFORMS = [
     *(f"--platform=manylinux_2_{minor}_x86_64" for minor in range(5, GLIBC_MINOR + 1)),
 ]
 
+# The user's pip configuration says where packages come from, but not which or where they go.
+_PIP_OVERRIDES = {"PIP_CONSTRAINT": os.devnull, "PIP_REQUIRE_VIRTUALENV": "0", "PIP_USER": "0"}
+
 
 def cached_folder(name: str, key: bytes, fill: Callable[[Path], None]) -> Path:
     """Returns the cache's folder for `key`, which one process fills while any others wait."""
@@ -81,7 +84,7 @@ def _install_wheels(lock: Path, folder: Path, python: Path) -> None:
     options = ["-qq", "--no-deps", "--no-compile", "--require-hashes", "--only-binary=:all:"]
     subprocess.run(
         [*command, "-m", "pip", "install", *options, *_PIP_PLATFORMS, "-t", folder, "-r", lock],
-        env={**os.environ, "PIP_USER": "0"},
+        env={**os.environ, **_PIP_OVERRIDES},
         stdout=sys.stderr,
         check=True,
     )
@@ -100,6 +103,12 @@ async def _install_conda(lock: Path, prefix: Path) -> None:
         sys.exit(f"{lock}: {CONDA_CHANNEL} has no package with the locked hash for {missing}")
     records = [offered[sha256] for sha256 in names]
     await rattler.install(records, prefix, cache_dir=CACHE / "conda", show_progress=False)
+    for record in records:
+        # Installing leaves a package's licences behind, and the wheel must carry some of them.
+        name = record.name.normalized
+        licences = CACHE / f"conda/{name}-{record.version}-{record.build}/info/licenses"
+        if licences.is_dir():
+            shutil.copytree(licences, prefix / "licenses" / name)
     _adapt_gcc_to_bazel(prefix)
 
 

@@ -1,0 +1,49 @@
+# The ways that users get te_jax. Each check runs from the checkout's root, in a shell of its own,
+# and takes a folder to work in.
+
+# new_environment FOLDER PYTHON: activates an empty virtual environment, in which pip takes the
+# locked version of whatever it installs.
+new_environment() {
+  "$(python3 tools/locks.py "python${2#py}.conda")/bin/python3" -m venv "$1/venv"
+  cut -d ' ' -f 1 "third_party/locks/pypi.$2.lock" >"$1/constraints.txt"
+  source "$1/venv/bin/activate"
+  export PIP_CONSTRAINT=$1/constraints.txt PIP_COMPILE=0
+}
+
+# run_outside_checkout FOLDER
+run_outside_checkout() {
+  cp examples/train_moe.py "$1"
+  cd "$1"
+  python -m te_jax
+  python train_moe.py --steps 3
+}
+
+check_wheel_install() {
+  ./bazelw build wheel
+  local wheel=(bazel-bin/dist/*.whl)
+  new_environment "$1" py312
+  pip install "$wheel"
+  (cd "$1" && python -m te_jax) # With no extra.
+  pip install "$wheel[examples]"
+  tools/with_wheel python -c \
+    'import sys, te_jax, examples.train_moe; assert te_jax.__file__.startswith(sys.prefix)'
+  run_outside_checkout "$1"
+}
+
+# This installs the last commit, not the working tree.
+check_git_install() {
+  new_environment "$1" py311
+  pip install "te_jax[examples] @ git+file://$PWD"
+  run_outside_checkout "$1"
+}
+
+check_monorepo() {
+  new_environment "$1" py313
+  pip install absl-py jax
+  cd examples/monorepo
+  local bazel=(../../bazelw --batch --output_base="$1/base")
+  local options=(--noshow_progress --symlink_prefix=/)
+  "${bazel[@]}" test "${options[@]}" //...
+  # The kernels need not be compiled a second time.
+  "${bazel[@]}" test "${options[@]}" --config=workspace --@te_jax//:cuda=false //...
+}

@@ -1,12 +1,9 @@
-load("@rules_cc//cc:defs.bzl", "cc_library")
+load("//cuda:defs.bzl", "if_cuda")
+load("//tools:cc.bzl", "cc_library")
 
 cc_library(
     name = "module",
     srcs = ["module.cc"],
-    copts = [
-        "-std=c++17",
-        "-fvisibility=hidden",
-    ],
     local_defines = select({
         "//cuda:enabled": ["TE_JAX_WITH_CUDA=true"],
         "//conditions:default": ["TE_JAX_WITH_CUDA=false"],
@@ -14,8 +11,10 @@ cc_library(
     visibility = ["//te_jax:__pkg__"],
     deps = [
         "//cc/base",
+        "//cc/ffi:grouped_gemm_cpu",
         "//cc/ffi:support",
-        "@te_jax_pypi//:pybind11",
-    ],
+        "//cc/ffi/routing",
+        "//third_party:pybind11",
+    ] + if_cuda(["//cc/ffi:grouped_gemm_cuda"]),
     alwayslink = True,
 )

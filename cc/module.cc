@@ -24,7 +24,8 @@ PYBIND11_MODULE(_native, module) {
   module.attr("built_with_cuda") = bool{TE_JAX_WITH_CUDA};
   module.def("handlers", ListHandlers, "Every FFI target, as (name, platform, capsule).");
   module.def("grouped_gemm_scratch_bytes", GroupedGemmScratchBytes, py::arg("groups"));
-  module.def("weight_grad_scratch_bytes", WeightGradScratchBytes, py::arg("groups"));
+  module.def("weight_grad_scratch_bytes", WeightGradScratchBytes, py::arg("groups"), py::arg("m"),
+             py::arg("k"), py::arg("n"));
 }
 
 }  // namespace te_jax

@@ -1,4 +1,4 @@
-load("@rules_cc//cc:defs.bzl", "cc_library")
+load("//tools:cc.bzl", "cc_library")
 
 package(default_visibility = ["//cc:__subpackages__"])
 
@@ -14,9 +14,43 @@ cc_library(
         "parallel_for.h",
         "registry.h",
     ],
-    copts = ["-std=c++17"],
     deps = [
         "//cc/base",
-        "@te_jax_xla_ffi//:ffi",
+        "//third_party:xla_ffi",
     ],
+)
+
+cc_library(
+    name = "grouped_gemm_buffers",
+    srcs = ["grouped_gemm_buffers.cc"],
+    hdrs = ["grouped_gemm_buffers.h"],
+    deps = [
+        ":support",
+        "//cc/base",
+    ],
+)
+
+cc_library(
+    name = "grouped_gemm_cpu",
+    srcs = ["grouped_gemm_cpu.cc"],
+    deps = [
+        ":grouped_gemm_buffers",
+        ":support",
+        "//cc/cpu:grouped_gemm",
+    ],
+    alwayslink = True,
+)
+
+cc_library(
+    name = "grouped_gemm_cuda",
+    srcs = ["grouped_gemm_cuda.cc"],
+    deps = [
+        ":grouped_gemm_buffers",
+        ":support",
+        "//cc/base",
+        "//cuda/portable",
+        "//cuda/v1",
+        "//third_party:cudart",
+    ],
+    alwayslink = True,
 )

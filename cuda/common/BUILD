@@ -1,4 +1,4 @@
-load("@rules_cc//cc:defs.bzl", "cc_library")
+load("//tools:cc.bzl", "cc_library")
 
 cc_library(
     name = "common",
@@ -10,13 +10,12 @@ cc_library(
         ],
         allow_empty = True,
     ),
-    copts = ["-std=c++17"],
     visibility = [
         "//cc/ffi:__subpackages__",
         "//cuda:__subpackages__",
     ],
     deps = [
         "//cc/base",
-        "@te_jax_cuda//:cudart",
+        "//third_party:cudart",
     ],
 )

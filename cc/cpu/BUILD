@@ -1,0 +1,69 @@
+load("//tools:cc.bzl", "cc_library", "cc_test")
+
+_AVX2 = [
+    "-mavx2",
+    "-mf16c",
+    "-mfma",
+]
+
+# instruction_sets.h chooses among these at run time.
+_INSTRUCTION_SETS = {
+    "baseline": [],
+    "avx2": _AVX2,
+    "avx512": _AVX2 + [
+        "-mavx512bw",
+        "-mavx512dq",
+        "-mavx512f",
+        "-mavx512vl",
+    ],
+}
+
+[
+    cc_library(
+        name = "block_product_" + name,
+        srcs = [
+            "block_product.cc",
+            "block_product.h",
+        ],
+        copts = flags,
+        local_defines = [
+            "Eigen=Eigen_" + name,
+            "NDEBUG",
+            "TE_JAX_ISA=" + name,
+        ],
+        deps = [
+            "//cc/base",
+            "//third_party:eigen",
+        ],
+    )
+    for name, flags in _INSTRUCTION_SETS.items()
+]
+
+cc_library(
+    name = "block_product",
+    hdrs = [
+        "block_product.h",
+        "instruction_sets.h",
+    ],
+    deps = ["//cc/base"] + [":block_product_" + name for name in _INSTRUCTION_SETS],
+)
+
+cc_library(
+    name = "grouped_gemm",
+    srcs = ["grouped_gemm.cc"],
+    hdrs = ["grouped_gemm.h"],
+    visibility = ["//cc/ffi:__pkg__"],
+    deps = [
+        ":block_product",
+        "//cc/base",
+    ],
+)
+
+cc_test(
+    name = "block_product_test",
+    srcs = ["block_product_test.cc"],
+    deps = [
+        ":block_product",
+        "//third_party:eigen",
+    ],
+)

@@ -1,0 +1,3 @@
+#include "cuda/portable/kernels.cuh"
+
+template struct te_jax::portable::Kernels<float>;

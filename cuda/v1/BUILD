@@ -1,0 +1,27 @@
+load("//cuda:defs.bzl", "cuda_library")
+
+cuda_library(
+    name = "v1",
+    srcs = [
+        "cublas.cc",
+        "cublas.h",
+        "grouped_gemm.cc",
+        "repeat_row.cu",
+        "repeat_row.h",
+    ],
+    hdrs = ["grouped_gemm.h"],
+    # Turing too, the oldest GPU that CUDA 13 supports.
+    archs = [
+        "compute_75",
+        "sm_75",
+        "sm_80",
+        "sm_90",
+    ],
+    linkopts = ["-ldl"],
+    visibility = ["//cc/ffi:__pkg__"],
+    deps = [
+        "//cc/base",
+        "//cuda/common",
+        "//third_party:cublas_headers",
+    ],
+)

@@ -25,10 +25,8 @@ struct RowSlots {
   int32_t top_k;
   int32_t tokens;
 
-  TE_HOST_DEVICE int32_t Slot(int32_t row) const {
-    return Max(0, Min(slots[row], tokens * top_k - 1));
-  }
-  TE_HOST_DEVICE int32_t Token(int32_t row) const { return Slot(row) / top_k; }
+  TE_HOST_DEVICE int32_t Clamp(int32_t slot) const { return Max(0, Min(slot, tokens * top_k - 1)); }
+  TE_HOST_DEVICE int32_t Slot(int32_t row) const { return Clamp(slots[row]); }
 };
 
 // pre = input_weight * (x[token] @ wi[e]) + bi[e], and act = activation(pre).

@@ -4,8 +4,8 @@
 
 namespace te_jax {
 
-// Room for a V2 kernel's tile counter and its tables, which take at most 96 bytes a group.
-constexpr int64_t GroupedGemmScratchBytes(int64_t groups) { return 256 * (8 + groups * 3 / 8); }
+// Room for a V2 kernel's tile counter and its tables, which take at most 64 bytes a group.
+constexpr int64_t GroupedGemmScratchBytes(int64_t groups) { return 256 * (18 + groups / 4); }
 
 // A group too long for its few tiles to fill the GPU is summed in pieces, each of which leaves an
 // fp32 tile of 256x256 in the scratch. That cannot pay with few rows, or with many tiles a group.

@@ -1,0 +1,149 @@
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cutlass/arch/barrier.h>
+
+#include <cstdint>
+
+#include "cuda/sm90/schedule.h"
+
+// The shared memory of a block, and the rings through which its warps hand work to each other.
+namespace te_jax::sm90 {
+
+inline constexpr int kClusterSize = 2;
+inline constexpr int kWarpSize = 32;
+inline constexpr uint32_t kAllLanes = ~0u;
+
+// A block's warps, in order: one that starts TMA loads, one that draws tiles, those that gather
+// tokens, the epilogue's, and two warpgroups of math warps, each with half of the columns.
+template <bool kGathers>
+struct Roles {
+  static constexpr int kGatherWarps = kGathers ? 2 : 0;
+  static constexpr int kEpilogueWarps = kGathers ? 4 : 2;
+  static constexpr int kMathWarps = 8;
+  static constexpr int kFirstEpilogueWarp = 2 + kGatherWarps;
+  static constexpr int kFirstMathWarp = kFirstEpilogueWarp + kEpilogueWarps;
+  static constexpr int kThreads = (kFirstMathWarp + kMathWarps) * kWarpSize;
+
+  // Registers a thread. Without gathering, the epilogue is in the loaders' warpgroup.
+  static constexpr int kLoaderRegisters = kGathers ? 40 : 88;
+  static constexpr int kEpilogueRegisters = 72;
+  static constexpr int kMathRegisters = kGathers ? 200 : 208;
+  // ptxas fits each instruction into the registers that a thread is launched with.
+  static constexpr int kMaxWgmmaN = kGathers ? 128 : 256;
+};
+
+__device__ __forceinline__ int Lane() { return threadIdx.x % kWarpSize; }
+
+// Tells the compiler that every lane holds the same value, so that it can branch on it freely.
+__device__ __forceinline__ int Uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+// Eight 16-bit elements: the unit of the swizzle and of every copy.
+using Vector = uint4;
+inline constexpr int kVectorSize = 8;
+inline constexpr int kSwizzleBytes = 128;
+
+// 64 rows of 64 elements.
+struct alignas(1024) Block {
+  Vector rows[kBlockSize][kSwizzleBytes / sizeof(Vector)];
+};
+
+// Spreads eight rows' accesses to one column over all banks. It is also TMA's 128-byte swizzle.
+__device__ __forceinline__ int Swizzle(int row, int vector) { return vector ^ (row & 7); }
+
+using Barrier = cutlass::arch::ClusterTransactionBarrier;
+
+__device__ __forceinline__ void Wait(const Barrier& barrier, uint32_t phase) {
+#ifdef NDEBUG
+  barrier.wait(phase);
+#else
+  // In debug builds a protocol mistake fails the launch within seconds, and does not hang the GPU.
+  for (const int64_t start = clock64(); !barrier.try_wait(phase);) {
+    if (clock64() - start > int64_t{1} << 32) __trap();
+  }
+#endif
+}
+
+// A ring of slots. Each side counts the slots it has used, and that count is its position.
+template <uint32_t kSlots>
+struct Ring {
+  static_assert((kSlots & (kSlots - 1)) == 0, "positions wrap round 32 bits");
+
+  Barrier full[kSlots];
+  Barrier empty[kSlots];
+
+  __device__ void Init(int fillers, int drainers) const {
+    for (uint32_t slot = 0; slot < kSlots; ++slot) {
+      full[slot].init(fillers);
+      empty[slot].init(drainers);
+    }
+  }
+
+  __device__ static uint32_t Index(uint32_t position) { return position % kSlots; }
+  __device__ Barrier& Full(uint32_t position) { return full[Index(position)]; }
+  __device__ Barrier& Empty(uint32_t position) { return empty[Index(position)]; }
+  __device__ void WaitFull(uint32_t position) { Wait(Full(position), Lap(position)); }
+  __device__ void WaitEmpty(uint32_t position) { Wait(Empty(position), Lap(position) ^ 1); }
+  __device__ bool IsEmpty(uint32_t position) {
+    return __all_sync(kAllLanes, Empty(position).test_wait(Lap(position) ^ 1));
+  }
+
+ private:
+  __device__ static uint32_t Lap(uint32_t position) { return position / kSlots % 2; }
+};
+
+// How a block's part of a tile lies in registers and in shared memory. The result's columns are
+// on wgmma's M axis, in strips of 64, and its rows on the N axis.
+template <Split kSplit>
+struct Geometry {
+  static constexpr int kStripsPerWarpgroup = kSplit == Split::kColumns ? 1 : 2;
+  static constexpr int kStrips = 2 * kStripsPerWarpgroup;
+  static constexpr int kMaxHeight = kTileSize / kStripsPerWarpgroup;
+  static constexpr int kHeightStep = kRowStep / kStripsPerWarpgroup;
+  // The result leaves in up to four chunks of whole rows.
+  static constexpr int kChunkRows = kMaxHeight / 4;
+  static constexpr int kRowVectors = kStrips * kBlockSize / kVectorSize;
+
+  // The tile's strip that is the block's first.
+  __device__ static int FirstStrip(const Share& share) {
+    return kSplit == Split::kColumns ? kStrips * share.rank : 0;
+  }
+  __device__ static int Chunks(const Share& share) { return CeilDiv(share.rows.size, kChunkRows); }
+};
+
+// One step of the reduction: the strips of the columns' operand, then the rows' operand.
+struct Stage {
+  Block blocks[6];
+};
+
+struct Chunk {
+  Vector vectors[1024];
+};
+
+inline constexpr int kStages = 4;
+inline constexpr int kChunkSlots = 2;
+inline constexpr int kTileSlots = 4;
+
+struct Shared {
+  Stage stage_slots[kStages];
+  Chunk chunk_slots[kChunkSlots];
+  Tile tile_slots[kTileSlots];
+  Ring<kStages> stages;      // From the loaders to the math warps.
+  Ring<kChunkSlots> chunks;  // From the math warps to the epilogue.
+  Ring<kTileSlots> tiles;    // From the cluster's scheduler to every other warp.
+  Barrier tile_wanted;       // From the first block's loader to the scheduler.
+
+  __device__ Stage& StageAt(uint32_t position) { return stage_slots[stages.Index(position)]; }
+  __device__ Chunk& ChunkAt(uint32_t position) { return chunk_slots[chunks.Index(position)]; }
+  __device__ Tile& TileAt(uint32_t position) { return tile_slots[tiles.Index(position)]; }
+};
+static_assert(sizeof(Shared) <= 227 * 1024);
+
+// Arrives once for the warp, after all its lanes' accesses.
+__device__ __forceinline__ void ArriveForWarp(const Barrier& barrier) {
+  __syncwarp();
+  if (Lane() == 0) barrier.arrive();
+}
+
+}  // namespace te_jax::sm90

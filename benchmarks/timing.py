@@ -1,0 +1,104 @@
+"""How every benchmark here measures time.
+
+A GPU throttles at its power limit, so the same call can be a fifth slower from one minute to the
+next. Candidates therefore take turns, in short bursts and in shuffled order, and a result is best
+read as a ratio to a baseline that was timed in the same rounds.
+"""
+
+import concurrent.futures
+import dataclasses
+import os
+import platform
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import jax
+
+import te_jax
+
+Key = TypeVar("Key")
+
+# Compiler options under which XLA hands each product to cuBLAS, and times nothing as it compiles.
+CUBLAS_ONLY = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
+
+
+@dataclasses.dataclass(frozen=True)
+class Candidate:
+    """`call(*args)` starts the work, and `wait(its result)` returns when it is done."""
+
+    call: Callable[..., Any]
+    args: tuple[Any, ...] = ()
+    wait: Callable[[Any], Any] = jax.block_until_ready
+
+    def burst(self, calls: int) -> float:
+        """Seconds a call. Calls queue up on the device, which hides their dispatch."""
+        start = time.perf_counter()
+        for _ in range(calls - 1):
+            self.call(*self.args)
+        self.wait(self.call(*self.args))
+        return (time.perf_counter() - start) / calls
+
+
+@dataclasses.dataclass(frozen=True)
+class Timing:
+    """A candidate's seconds a call in each run."""
+
+    runs: tuple[float, ...]
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self.runs)
+
+    def speed_relative_to(self, baseline: "Timing") -> float:
+        """Above 1 if faster than `baseline`. It is the median of each run's ratio."""
+        return statistics.median(b / s for b, s in zip(baseline.runs, self.runs, strict=True))
+
+
+def measure(
+    candidates: Mapping[Key, Candidate],
+    *,
+    runs: int = 3,
+    rounds: int = 9,
+    burst_seconds: float = 0.015,
+) -> dict[Key, Timing]:
+    """Times the candidates in turns. A run's time is the median of its rounds."""
+    calls = {key: _burst_length(candidate, burst_seconds) for key, candidate in candidates.items()}
+    order, shuffler = list(candidates), random.Random(0)
+    bursts: dict[Key, list[float]] = {key: [] for key in candidates}
+    for _ in range(runs * rounds):
+        shuffler.shuffle(order)
+        for key in order:
+            bursts[key].append(candidates[key].burst(calls[key]))
+    starts = range(0, runs * rounds, rounds)
+    return {
+        key: Timing(tuple(statistics.median(times[start : start + rounds]) for start in starts))
+        for key, times in bursts.items()
+    }
+
+
+def _burst_length(candidate: Candidate, burst_seconds: float) -> int:
+    candidate.burst(2)  # Loads the kernels and grows the allocator's pool.
+    return max(1, round(burst_seconds / candidate.burst(2)))
+
+
+def compile_all(
+    programs: Mapping[Key, jax.stages.Lowered], options: Mapping[str, Any] | None = None
+) -> dict[Key, jax.stages.Compiled]:
+    """Compiles on every core. Call it before measuring, which needs an idle host."""
+    with concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        compiled = pool.map(lambda program: program.compile(options), programs.values())
+        return dict(zip(programs, compiled, strict=True))
+
+
+def environment() -> dict[str, str]:
+    """What a published figure must name."""
+    device = jax.devices()[0]
+    cores = f"{len(os.sched_getaffinity(0))} {platform.machine()} CPU cores"
+    return {
+        "device": cores if device.platform == "cpu" else device.device_kind,
+        "jax": jax.__version__,
+        "te_jax": te_jax.__version__,
+    }

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from te_jax._src.backends.choice import Choice
@@ -68,9 +69,10 @@ def weight_grad(
     )[0]
 
 
-def or_empty(operand: jax.Array | None, dtype: Any) -> Any:
+def or_empty(operand: jax.Array | None, dtype: Any) -> jax.Array:
     """Handlers take an array of shape [0] for an absent operand. It costs no kernel."""
-    return np.zeros(0, dtype) if operand is None else operand.astype(dtype)
+    # Not a NumPy constant: it would be hoisted out of a shard_map, where it crashes Shardy.
+    return jnp.zeros(0, dtype) if operand is None else operand.astype(dtype)
 
 
 def _scratch(size: int) -> jax.ShapeDtypeStruct:

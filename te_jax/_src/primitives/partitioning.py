@@ -48,7 +48,7 @@ class Split:
         return self.equation.split("->")[1].split(",")
 
 
-def _axes(entry: Any) -> Axes:
+def axes_of(entry: Any) -> Axes:
     return entry if isinstance(entry, tuple) else () if entry is None else (entry,)
 
 
@@ -62,7 +62,7 @@ def _assign(letters: str, dims: Sequence[str], arrays: Sequence[Any], mesh: Any)
             dim = names.index(letter)
             spec = (*array.sharding.spec, *[None] * array.ndim)
             taken = {axis for axes in plan.values() for axis in axes}
-            axes = tuple(axis for axis in _axes(spec[dim]) if axis not in taken)
+            axes = tuple(axis for axis in axes_of(spec[dim]) if axis not in taken)
             if axes and array.shape[dim] % _count(mesh, axes) == 0:
                 plan[letter] = axes
     return plan
@@ -189,11 +189,12 @@ def _shardy_rule(split: Split) -> SdyShardingRule:
         tuple(tuple(map(factor, names)) for names in side)
         for side in (split.operands, split.results)
     )
-    summed = set("".join(split.operands)) - set("".join(split.results))
+    # Shardy wants them in order of first appearance.
+    summed = [c for c in dict.fromkeys("".join(split.operands)) if c not in "".join(split.results)]
     return SdyShardingRule(
         operands,  # type: ignore[arg-type]
         results,  # type: ignore[arg-type]
-        reduction_factors=tuple(letter for letter in split.letters if letter in summed),
+        reduction_factors=tuple(letter for letter in summed if letter in split.letters),
         need_replication_factors=tuple(whole),
     )
 
@@ -202,7 +203,7 @@ def over_batch(
     loop: Callable[..., Any], axes: Any, dims: Sequence[int | None], mesh: Any
 ) -> Callable[..., Any]:
     """Gives `loop` each device's share of a leading batch dimension that `axes` shard."""
-    axes = _axes(axes)
+    axes = axes_of(axes)
 
     def sharded(*operands: jax.Array) -> Any:
         in_specs = [PartitionSpec() if dim is None else PartitionSpec(axes) for dim in dims]

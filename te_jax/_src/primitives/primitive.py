@@ -68,7 +68,7 @@ class Primitive(core.Primitive):
         self, *operands: Any, call: Call, out_specs: Any = None, **params: Any
     ) -> Sequence[jax.Array]:
         """Binds the primitive. `out_specs` is a tuple that overrides the inferred shardings."""
-        mesh = _mesh_of(map(jax.typeof, operands))
+        mesh = mesh_of(map(jax.typeof, operands))
         primitive = self if mesh.empty or mesh.auto_axes else self._twin
         return primitive.bind(*vary_alike(*operands), call=call, out_specs=out_specs, **params)
 
@@ -76,7 +76,7 @@ class Primitive(core.Primitive):
         self, platform: str, avals_in: Sequence[Any], *, call: Call, out_specs: Any, **params: Any
     ) -> Choice:
         """The backend for these operands. Lowering acts on it and `explain` prints it."""
-        if (mesh := _mesh_of(avals_in)).explicit_axes:
+        if (mesh := mesh_of(avals_in)).explicit_axes:
             avals_out = self._result_avals(*avals_in, call=call, out_specs=out_specs, **params)
             split = self._split_of(avals_in, avals_out, call=call, **params)
             avals_in = partitioning.shard_types(split, avals_in, avals_out, mesh)
@@ -101,7 +101,7 @@ class Primitive(core.Primitive):
             return jax.lax.map(step, {i: x for i, x in enumerate(operands) if dims[i] is not None})
 
         if axes := axis_data.explicit_mesh_axis:
-            loop = partitioning.over_batch(loop, axes, dims, _mesh_of(map(jax.typeof, operands)))
+            loop = partitioning.over_batch(loop, axes, dims, mesh_of(map(jax.typeof, operands)))
         outputs = loop(*operands)
         return outputs, [0] * len(outputs)
 
@@ -115,7 +115,7 @@ class Primitive(core.Primitive):
 
     def _result_avals(self, *avals: Any, out_specs: Any, **params: Any) -> list[Any]:
         results = self._results(*avals, **params)
-        mesh = _mesh_of(avals)
+        mesh = mesh_of(avals)
         if out_specs is None:
             split = self._split_of(avals, results, **params)
             shardings = partitioning.infer_shardings(split, avals, mesh)
@@ -143,7 +143,7 @@ class Primitive(core.Primitive):
                 return self._run(choice, results, *operands, **params)
 
         run: partitioning.Run = run_here
-        mesh = _mesh_of(ctx.avals_in)
+        mesh = mesh_of(ctx.avals_in)
         split = self._split_of(ctx.avals_in, ctx.avals_out, **params)
         if self._split and _compiler_may_shard(ctx, mesh):
             if ctx.module_context.lowering_parameters.for_export:
@@ -183,7 +183,7 @@ def _varying_axes(avals: Sequence[Any]) -> frozenset[Any]:
     return frozenset().union(*(aval.manual_axis_type.varying for aval in avals))
 
 
-def _mesh_of(avals: Any) -> Any:
+def mesh_of(avals: Any) -> Any:
     context = jax.sharding.get_abstract_mesh()
     meshes = [context, *(aval.sharding.mesh for aval in avals)]
     return next((mesh for mesh in meshes if not mesh.empty), context)

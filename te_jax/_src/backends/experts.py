@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from te_jax._src.backends.choice import Choice, Target
-from te_jax._src.backends.routing import is_absent
+from te_jax._src.backends.routing import for_handler, is_absent
 from te_jax._src.backends.select import Problem, select_grouped_gemm
 from te_jax._src.base import native
 from te_jax._src.base.activations import BUILT_IN
@@ -55,7 +55,7 @@ def up(
     scratch = _scratch(native.library.grouped_gemm_scratch_bytes(wi.shape[0]))
     operands = x, wi, bi, plan.group_sizes, plan.row_slots, input_weights
     kernel = jax.ffi.ffi_call("te_experts_up", [results[0], preactivation, scratch])
-    return kernel(*operands, **_attributes(plan, call, activation))[: len(results)]
+    return kernel(*for_handler(*operands), **_attributes(plan, call, activation))[: len(results)]
 
 
 def down_grad(
@@ -74,7 +74,7 @@ def down_grad(
     scratch = _scratch(native.library.grouped_gemm_scratch_bytes(num_experts))
     operands = dy, wo, preactivation, plan.group_sizes, plan.row_slots, weights
     kernel = jax.ffi.ffi_call("te_experts_down_grad", [*results[:2], parts, scratch])
-    *rows, partial_dots, _ = kernel(*operands, **_attributes(plan, call, activation))
+    *rows, partial_dots, _ = kernel(*for_handler(*operands), **_attributes(plan, call, activation))
     return [*rows, partial_dots.sum(0)]
 
 
@@ -96,4 +96,4 @@ def weight_grad(
         [*results, scratch],
         input_output_aliases={} if is_absent(initial) else {4: 0},
     )
-    return kernel(*operands, gather_lhs=gather_lhs, **_attributes(plan, call))[:1]
+    return kernel(*for_handler(*operands), gather_lhs=gather_lhs, **_attributes(plan, call))[:1]

@@ -9,7 +9,7 @@ import numpy as np
 
 from te_jax._src.backends import routing_reference as reference
 from te_jax._src.backends.choice import Choice, Target, select_native
-from te_jax._src.base import native
+from te_jax._src.backends.native_gemm import or_empty
 from te_jax._src.base.call import Call
 from te_jax._src.base.router import RouterConfig
 
@@ -17,16 +17,28 @@ Types = Sequence[jax.ShapeDtypeStruct]
 
 # A GPU routes with one warp for each share of the tokens; 4096 warps fill an H100.
 _MOST_ROUTE_SHARES = {"v2": 4096, "cpu": 16}
-_MOST_PARTIAL_SUMS = 2**22
+_MOST_PARTIAL_SUMS = 2**21
 # Rows of scratch with which a share works through one token.
 _ROUTE_WORK_ROWS = 3
-_SLOTS_PER_SORT_BLOCK = 2048
+_SLOTS_PER_SORT_BLOCK = 4096
 _MOST_SORT_BLOCKS = {"v2": 128, "cpu": 1}
 
 
+def or_absent(array: jax.Array | None, dtype: Any) -> Any:
+    """The primitives take a scalar for an operand that is left out.
+
+    An empty array would do, but XLA's partitioner crashes if one is saved across a `shard_map`.
+    """
+    return np.zeros((), dtype) if array is None else array.astype(dtype)
+
+
 def is_absent(array: Any) -> bool:
-    """Whether `array` is what `or_empty` makes of None."""
-    return array.shape == (0,)
+    return array.ndim == 0
+
+
+def for_handler(*operands: jax.Array) -> list[Any]:
+    """`operands` with the absent ones as the FFI handlers take them."""
+    return [or_empty(or_none(operand), operand.dtype) for operand in operands]
 
 
 def or_none(array: jax.Array) -> jax.Array | None:
@@ -37,8 +49,6 @@ def select(target: Target, *_: Any, call: Call, **__: Any) -> Choice:
     """The backend of every operation here."""
     if call.options.grouped_gemm_backend == "reference":
         return Choice("reference", "grouped_gemm_backend is reference")
-    if "te_route_cpu" not in native.TARGETS:  # TEMPORARY
-        return Choice("reference", "no kernel yet")
     return select_native(target)
 
 
@@ -67,9 +77,7 @@ def route(
     ids, weights, *parts, _ = jax.ffi.ffi_call(
         f"te_route_{choice.backend}", [*results[:2], *partial_sums, scratch]
     )(
-        logits,
-        bias,
-        mask,
+        *for_handler(logits, bias, mask),
         sigmoid=router.score == "sigmoid",
         normalize=bool(router.normalize),
         scale=np.float32(router.scale),
@@ -107,7 +115,9 @@ def gather_rows(
     if choice.backend == "reference":
         return [reference.gather_rows(x, row_slots, or_none(weights), top_k)]
     target = f"te_gather_rows_{choice.backend}"
-    return jax.ffi.ffi_call(target, results)(x, weights, row_slots, top_k=np.int32(top_k))
+    return jax.ffi.ffi_call(target, results)(
+        *for_handler(x, weights, row_slots), top_k=np.int32(top_k)
+    )
 
 
 def sum_slots(
@@ -126,7 +136,7 @@ def sum_slots(
     aliases = {} if is_absent(initial) else {3: 0}
     target = f"te_sum_slots_{choice.backend}"
     return jax.ffi.ffi_call(target, results, input_output_aliases=aliases)(
-        rows, weights, slot_rows, initial
+        *for_handler(rows, weights, slot_rows, initial)
     )
 
 

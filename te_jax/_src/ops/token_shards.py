@@ -10,7 +10,8 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec
 
-from te_jax._src.primitives.primitive import _mesh_of as mesh_of
+from te_jax._src.primitives.partitioning import axes_of
+from te_jax._src.primitives.primitive import mesh_of
 
 Axes = tuple[Hashable, ...]
 # (x, per_token, shared, token axes) -> (y like x, what is the same on all devices)
@@ -27,7 +28,7 @@ def over_token_shards(
     mesh = mesh_of(map(jax.typeof, jax.tree.leaves((x, per_token, shared))))
     if mesh.explicit_axes:
         axes = mesh.explicit_axes
-        entries = [_as_axes(entry) for entry in jax.typeof(x).sharding.spec[:-1]]
+        entries = [axes_of(entry) for entry in jax.typeof(x).sharding.spec[:-1]]
     elif any(mesh.shape[axis] > 1 for axis in mesh.auto_axes):
         axes, entries = mesh.auto_axes, _spread(x.shape[:-1], mesh)
     else:
@@ -52,10 +53,6 @@ def over_token_shards(
 
     # Without jit, shard_map would need the devices, which an array's type does not have.
     return jax.jit(sharded)(x, per_token, shared)
-
-
-def _as_axes(entry: Any) -> Axes:
-    return entry if isinstance(entry, tuple) else () if entry is None else (entry,)
 
 
 def _spread(shape: tuple[int, ...], mesh: Any) -> list[Axes]:

@@ -15,8 +15,7 @@ from jax.interpreters import partial_eval
 
 from te_jax._src.backends import experts as fused
 from te_jax._src.backends.choice import Choice, Target
-from te_jax._src.backends.native_gemm import or_empty
-from te_jax._src.backends.routing import is_absent, or_none
+from te_jax._src.backends.routing import is_absent, or_absent, or_none
 from te_jax._src.backends.routing_reference import take
 from te_jax._src.backends.select import Problem
 from te_jax._src.base.activations import BUILT_IN, Activation, activate, wide_dtype, widen
@@ -57,7 +56,7 @@ def up(
     keep_preactivation: bool,
 ) -> Sequence[jax.Array]:
     """Activations [R, F] and, if kept, pre-activations [R, W], from tokens [T, H]."""
-    operands = x, wi, or_empty(bi, x.dtype), or_empty(input_weights, wide_dtype(x.dtype))
+    operands = x, wi, or_absent(bi, x.dtype), or_absent(input_weights, wide_dtype(x.dtype))
     params = {"activation": spec.activation, "keep_preactivation": keep_preactivation, **spec.gemm}
     if callable(spec.activation):
         # A caller's function may close over tracers, which a primitive's parameter must not.
@@ -78,7 +77,7 @@ def down_grad(
     Returns the pre-activations' gradient [R, W], the weighted activations [R, F], and the gradient
     of each row's weight [R].
     """
-    operands = dy, wo, preactivation, or_empty(weights, wide_dtype(dy.dtype))
+    operands = dy, wo, preactivation, or_absent(weights, wide_dtype(dy.dtype))
     params = {"activation": spec.activation, **spec.gemm}
     if callable(spec.activation):
         return _composed_down_grad(*operands, plan, **params)
@@ -95,7 +94,7 @@ def weight_grad(
     gather_lhs: bool,
 ) -> jax.Array:
     """`initial` plus each group's lhs^T rhs: [E, K, N]. The gathered operand has a row a token."""
-    operands = lhs, rhs, or_empty(initial, lhs.dtype), *jax.tree.leaves(plan)
+    operands = lhs, rhs, or_absent(initial, lhs.dtype), *jax.tree.leaves(plan)
     return weight_grad_p(*operands, gather_lhs=gather_lhs, **spec.gemm)[0]
 
 

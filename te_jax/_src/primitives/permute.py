@@ -14,8 +14,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.interpreters import ad
 
 from te_jax._src.backends import routing
-from te_jax._src.backends.native_gemm import or_empty
-from te_jax._src.backends.routing import is_absent
+from te_jax._src.backends.routing import is_absent, or_absent
 from te_jax._src.base.activations import wide_dtype
 from te_jax._src.base.call import Call
 from te_jax._src.base.plan import ROUTING_NAME, Plan
@@ -46,7 +45,7 @@ def sum_slots(
 ) -> jax.Array:
     """The weighted sum of each token's `rows` [R, H]: [T, H], added in place to any `initial`."""
     operands = rows, _weights(weights, rows), plan.row_slots, plan.slot_rows
-    return sum_p(*operands, or_empty(initial, rows.dtype), call=call)[0]
+    return sum_p(*operands, or_absent(initial, rows.dtype), call=call)[0]
 
 
 def slot_dots(rows: jax.Array, x: jax.Array, plan: Plan, *, call: Call) -> jax.Array:
@@ -55,7 +54,7 @@ def slot_dots(rows: jax.Array, x: jax.Array, plan: Plan, *, call: Call) -> jax.A
 
 
 def _weights(weights: jax.Array | None, like: jax.Array) -> jax.Array:
-    return or_empty(weights, wide_dtype(like.dtype))
+    return or_absent(weights, wide_dtype(like.dtype))
 
 
 def _sort_results(expert_ids: Any, *, num_experts: int, call: Call) -> Types:
@@ -65,7 +64,7 @@ def _sort_results(expert_ids: Any, *, num_experts: int, call: Call) -> Types:
 
 def _split_columns(*dims: str, result: str) -> Any:
     def split(*operands: Any, call: Call) -> Split:
-        names = ("_" if is_absent(x) else d for x, d in zip(operands, dims, strict=True))
+        names = ("" if is_absent(x) else d for x, d in zip(operands, dims, strict=True))
         return Split(f"{','.join(names)}->{result}", letters="h")
 
     return split
@@ -108,7 +107,7 @@ def _bilinear_jvp(primitive: Primitive, primals: Any, tangents: Any, **params: A
     results = primitive(*primals, **params)
     terms = []
     if primitive is sum_p and not is_absent(rest[-1]):
-        rest[-1] = or_empty(None, a.dtype)
+        rest[-1] = or_absent(None, a.dtype)
         terms.append(ad.instantiate_zeros(rest_tangents[-1]))
     if not isinstance(da, ad.Zero):
         terms += primitive(da, b, *rest, **params)
@@ -132,7 +131,7 @@ def _transpose(
     if roles[wanted] == "rows":
         result = gather_p(known["tokens"], known["weights"], *plan, **params)
     elif roles[wanted] == "tokens":
-        nothing = or_empty(None, aval.dtype)
+        nothing = or_absent(None, aval.dtype)
         result = sum_p(known["rows"], known["weights"], *plan, nothing, **params)
     else:
         result = dots_p(known["rows"], known["tokens"], *plan, **params)

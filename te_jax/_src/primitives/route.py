@@ -9,8 +9,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.interpreters import ad
 
 from te_jax._src.backends import routing, routing_reference
-from te_jax._src.backends.native_gemm import or_empty
-from te_jax._src.backends.routing import is_absent
+from te_jax._src.backends.routing import or_absent
 from te_jax._src.base.call import Call
 from te_jax._src.base.plan import ROUTING_NAME
 from te_jax._src.base.router import RouterConfig, RouterSums
@@ -27,7 +26,7 @@ def choose_experts(
 ) -> tuple[jax.Array, jax.Array, RouterSums]:
     """Expert ids [T, k], weights [T, k] and sums, from float32 logits [T, E] and bias [E]."""
     ids, weights, *sums = route_p(
-        logits, or_empty(bias, jnp.float32), or_empty(mask, bool), router=router, call=call
+        logits, or_absent(bias, jnp.float32), or_absent(mask, bool), router=router, call=call
     )
     return *checkpoint_name((ids, weights), ROUTING_NAME), RouterSums(*sums)
 
@@ -44,7 +43,8 @@ def _results(logits: Any, *_: Any, router: RouterConfig, call: Call) -> Types:
 
 
 def _split(logits: Any, bias: Any, mask: Any, **_: Any) -> Split:
-    return Split(f"t_,_,{'_' if is_absent(mask) else 't'}->t_,t_,_,_,", letters="t")
+    operands = f"t_,{'_' * bias.ndim},{'t' * mask.ndim}"
+    return Split(f"{operands}->t_,t_,_,_,", letters="t")
 
 
 route_p = Primitive(

@@ -1,0 +1,17 @@
+load("//cuda:defs.bzl", "cuda_library")
+
+cuda_library(
+    name = "routing",
+    srcs = [
+        "route.cu",
+        "rows.cu",
+        "sort.cu",
+        "warp.cuh",
+    ],
+    hdrs = ["routing.h"],
+    visibility = ["//cc/ffi:__subpackages__"],
+    deps = [
+        "//cc/base",
+        "//cuda/common",
+    ],
+)

@@ -25,7 +25,9 @@ _INSTRUCTION_SETS = {
             "block_product.cc",
             "block_product.h",
         ],
-        copts = flags,
+        # Even in a debug build: any std:: function left out of line here could replace the
+        # baseline's copy at link time.
+        copts = flags + ["-O2"],
         local_defines = [
             "Eigen=Eigen_" + name,
             "NDEBUG",

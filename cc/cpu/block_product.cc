@@ -68,43 +68,62 @@ void AddProduct(const BlockProduct& p, Block<Sum>& sum) {
   }
 }
 
-// Streams the weights from memory once, in order, and widens them in registers.
+// The two products for few rows read the weights once, in order, and widen them in registers.
+// Blocks come by value, so that the compiler knows that no store changes their fields.
 template <typename In, typename Sum>
-void AddProductOfFewRows(const BlockProduct& p, Block<Sum>& sum) {
-  const Matrix<Sum> lhs = View<In>(p.lhs, p.rows, p.depth).template cast<Sum>();
-  const bool transposed = p.transpose == Transpose::kRhs;
-  const auto rhs =
-      transposed ? View<In>(p.rhs, p.columns, p.depth) : View<In>(p.rhs, p.depth, p.columns);
-  const auto weights = [&](int64_t row) { return rhs.row(row).template cast<Sum>(); };
-  if (transposed) {
-    for (int64_t n = 0; n < p.columns; ++n) {
-      for (int64_t m = 0; m < p.rows; ++m) sum(m, n) += lhs.row(m).dot(weights(n));
+[[gnu::flatten]] void AddFewRows(const ConstBlock<Sum> lhs, const ConstBlock<In> rhs,
+                                 Block<Sum> sum) {
+  constexpr int kDepth = 4, kWidth = 2 * EIGEN_MAX_ALIGN_BYTES / sizeof(Sum);
+  using Piece = Eigen::Matrix<Sum, 1, kWidth>;
+  const int64_t depth = rhs.rows() / kDepth * kDepth, width = rhs.cols() / kWidth * kWidth;
+  for (int64_t k = 0; k < depth; k += kDepth) {
+    for (int64_t n = 0; n < width; n += kWidth) {
+      const auto load = [&](int i) -> Piece {
+        __builtin_prefetch(rhs.data() + (k + kDepth + i) * rhs.outerStride() + n);
+        return rhs.template block<1, kWidth>(k + i, n).template cast<Sum>();
+      };
+      const Piece w0 = load(0), w1 = load(1), w2 = load(2), w3 = load(3);
+      for (int64_t m = 0; m < lhs.rows(); ++m) {
+        auto piece = sum.template block<1, kWidth>(m, n);
+        piece =
+            piece + lhs(m, k) * w0 + lhs(m, k + 1) * w1 + lhs(m, k + 2) * w2 + lhs(m, k + 3) * w3;
+      }
     }
-    return;
   }
-  int64_t k = 0;
-  for (; k + 4 <= p.depth; k += 4) {
-    for (int64_t m = 0; m < p.rows; ++m) {
-      sum.row(m) += lhs(m, k) * weights(k) + lhs(m, k + 1) * weights(k + 1) +
-                    lhs(m, k + 2) * weights(k + 2) + lhs(m, k + 3) * weights(k + 3);
+  // What whole pieces leave: the last columns, and the last of the depth.
+  for (int64_t k = width == rhs.cols() ? depth : 0; k < rhs.rows(); ++k) {
+    const int64_t left = rhs.cols() - (k < depth ? width : 0);
+    for (int64_t m = 0; m < lhs.rows(); ++m) {
+      sum.row(m).tail(left) += lhs(m, k) * rhs.row(k).tail(left).template cast<Sum>();
     }
   }
-  for (; k < p.depth; ++k) {
-    for (int64_t m = 0; m < p.rows; ++m) sum.row(m) += lhs(m, k) * weights(k);
+}
+
+template <typename In, typename Sum>
+void AddFewRowsTransposed(const ConstBlock<Sum> lhs, const ConstBlock<In> rhs, Block<Sum> sum) {
+  for (int64_t n = 0; n < rhs.rows(); ++n) {
+    for (int64_t m = 0; m < lhs.rows(); ++m) {
+      sum(m, n) += lhs.row(m).dot(rhs.row(n).template cast<Sum>());
+    }
   }
 }
 
 template <typename In, typename Out>
 void Accumulate(const BlockProduct& p, Block<SumOf<In>> sum) {
+  using Sum = SumOf<In>;
   if (p.addend.data) {
-    sum = View<Out>(p.addend, p.rows, p.columns).template cast<SumOf<In>>();
+    sum = View<Out>(p.addend, p.rows, p.columns).template cast<Sum>();
   } else {
     sum.setZero();
   }
-  if (p.rows <= kFewRows && p.transpose != Transpose::kLhs) {
-    AddProductOfFewRows<In>(p, sum);
+  if (p.rows > kFewRows || p.transpose == Transpose::kLhs) return AddProduct<In>(p, sum);
+
+  const Matrix<Sum> widened = View<In>(p.lhs, p.rows, p.depth).template cast<Sum>();
+  const auto lhs = View<Sum>({widened.data(), p.depth}, p.rows, p.depth);
+  if (p.transpose == Transpose::kRhs) {
+    AddFewRowsTransposed(lhs, View<In>(p.rhs, p.columns, p.depth), sum);
   } else {
-    AddProduct<In>(p, sum);
+    AddFewRows(lhs, View<In>(p.rhs, p.depth, p.columns), sum);
   }
 }
 

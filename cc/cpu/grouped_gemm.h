@@ -1,18 +1,9 @@
 #pragma once
 
-#include <cstdint>
-#include <functional>
-
 #include "cc/base/grouped_gemm.h"
+#include "cc/base/tasks.h"
 
 namespace te_jax::cpu {
-
-// `run(i)` for each i in [0, count), on any threads and in any order, solves the problem. Each task
-// owns a block of the result and the split ignores the number of threads, so the bits do too.
-struct Tasks {
-  int64_t count;
-  std::function<void(int64_t)> run;
-};
 
 Tasks Split(const GroupedGemm& problem);
 Tasks Split(const GroupedWeightGrad& problem);

@@ -49,6 +49,7 @@ cc_library(
         ":support",
         "//cc/base",
         "//cuda/portable",
+        "//cuda/sm90",
         "//cuda/v1",
         "//third_party:cudart",
     ],

@@ -4,6 +4,7 @@
 #include "cc/ffi/grouped_gemm_buffers.h"
 #include "cc/ffi/registry.h"
 #include "cuda/portable/grouped_gemm.h"
+#include "cuda/sm90/grouped_gemm.h"
 #include "cuda/v1/grouped_gemm.h"
 
 namespace te_jax {
@@ -22,6 +23,9 @@ template <typename Problem>
 Status LaunchV2(const Problem& problem, AnyBuffer scratch, bool force_portable, int32_t sm_margin,
                 cudaStream_t stream) {
   TE_RETURN_IF_ERROR(CheckBuffer(scratch, "the scratch", ffi::U8, {ScratchBytes(problem)}));
+  if (!force_portable && sm90::Supports(problem)) {
+    return sm90::Launch(problem, scratch.untyped_data(), sm_margin, stream);
+  }
   // The portable kernel's blocks are short-lived, so it needs no margin to let collectives in.
   return portable::Launch(problem, scratch.untyped_data(), stream);
 }

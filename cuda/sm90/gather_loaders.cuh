@@ -1,6 +1,6 @@
 #pragma once
 
-#include <cutlass/arch/memory_sm80.h>
+
 
 #include <cstdint>
 
@@ -11,10 +11,15 @@
 // Operands whose rows are tokens, read in place. TMA cannot gather on Hopper, so two warps copy
 // 16 bytes a lane. Such copies cannot be multicast: a gathered operand is always the one that the
 // cluster splits. `Gather` calls `fill(copy)` once a step, and that calls `copy(blocks)`.
+//
+// Eight lanes copy 128 bytes of a row, so the two warps cover an octet of rows at a time. Each
+// address serves several copies, which makes ptxas give it registers of its own. A copy that reuses
+// the registers of the one before must wait for it, and the loader then falls behind the math.
 namespace te_jax::sm90 {
 
 struct Tokens {
   static constexpr bool kGathers = true;
+  static constexpr int kOctets = kBlockSize / 8;
 
   const Vector* data;  // [T, row_vectors]
   RowSlots row_slots;
@@ -24,74 +29,114 @@ struct Tokens {
     *this = {static_cast<const Vector*>(tokens), slots, int32_t(columns / kVectorSize)};
   }
 
-  // Where a token starts, in vectors. The launcher has checked that this fits.
-  __device__ uint32_t Offset(int32_t slot) const {
-    return uint32_t(slot) / uint32_t(row_slots.top_k) * row_vectors;
+  __device__ static int OwnRow(int warp) { return 4 * warp + Lane() / 8; }
+  __device__ static int OwnVector() { return Lane() % 8; }
+
+  // Each lane looks up one of the 32 rows that its warp copies of a block's 64.
+  __device__ static int RowToLookUp(int warp) { return Lane() / 4 * 8 + 4 * warp + Lane() % 4; }
+
+  __device__ uint32_t Token(int32_t slot) const {
+    return uint32_t(row_slots.Clamp(slot)) / uint32_t(row_slots.top_k);
   }
 
-  __device__ void Copy(uint32_t offset, bool wanted, Vector* to) const {
-    cutlass::arch::cp_async_zfill<sizeof(Vector), cutlass::arch::CacheOperation::Global>(
-        to, data + offset, wanted);
+  // Turns the tokens that the lanes looked up into the lane's own address in each octet.
+  __device__ __forceinline__ void Locate(uint32_t token, int first_vector,
+                                         const Vector** addresses) const {
+    const Vector* origin = data + first_vector + OwnVector();
+#pragma unroll
+    for (int octet = 0; octet < kOctets; ++octet) {
+      const uint32_t own = __shfl_sync(kAllLanes, token, 4 * octet + Lane() / 8);
+      asm("mad.wide.u32 %0, %1, %2, %3;"
+          : "=l"(addresses[octet])
+          : "r"(own), "r"(uint32_t(row_vectors * sizeof(Vector))), "l"(origin));
+    }
+  }
+
+  __device__ static uint32_t OwnTarget(const Block* blocks, int warp) {
+    return cute::cast_smem_ptr_to_uint(
+        &blocks->rows[OwnRow(warp)][Swizzle(OwnRow(warp), OwnVector())]);
+  }
+
+  // Copies into the `octet`-th octet from `target` on, or writes zeros there.
+  __device__ __forceinline__ static void Copy(const Vector* from, bool wanted, uint32_t target,
+                                              int octet) {
+#ifdef TUNE_NOCOPY
+return;
+#endif
+asm volatile( "{ .reg .pred skip; setp.eq.u32 skip, %2, 0; "
+        "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, skip; }" ::"r"(
+            target + octet * 8 * kSwizzleBytes),
+        "l"(from), "r"(uint32_t{wanted})
+        : "memory");
   }
 };
 
-// A product's left operand: each warp takes 64 rows, eight lanes to a row.
+// A product's left operand: up to 128 tokens, the same at every step.
 struct GatheredRows : Tokens {
   static constexpr Major kMajor = Major::K;
 
   template <typename Fill>
-  __device__ void Gather(const Share& share, int /*first_column*/, int warp, Fill fill) const {
-    const int rows = share.rows.size - warp * kBlockSize;
-    uint32_t offsets[2];
+  __device__ __forceinline__ void Gather(const Share& share, int /*first_column*/, int warp,
+                                         Fill fill) const {
+    uint32_t tokens[2];
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = half * kWarpSize + Lane();
-      offsets[half] = row < rows ? Offset(row_slots.Slot(share.rows.begin + warp * kBlockSize + row)) : 0;
+    for (int block = 0; block < 2; ++block) {
+      const int row = block * kBlockSize + RowToLookUp(warp);
+      tokens[block] = Token(row < share.rows.size ? row_slots.slots[share.rows.begin + row] : 0);
     }
-    const int vector = Lane() % 8;
-    for (int step = 0; step < share.Blocks(); ++step) {
-      const bool inside = step * 8 + vector < row_vectors;
-      const int column = inside ? step * 8 + vector : 0;
-      fill([&](Block* to) {
+    constexpr int kVectorsAtOnce = 32;
+#pragma unroll 1
+    for (int first = 0; first < row_vectors; first += kVectorsAtOnce) {
+      const Vector* addresses[2 * kOctets];
+      Locate(tokens[0], first, addresses);
+      Locate(tokens[1], first, addresses + kOctets);
 #pragma unroll
-        for (int first = 0; first < kBlockSize; first += 4) {
-          if (first % 16 == 0 && first >= rows) break;
-          const int row = first + Lane() / 8;
-          Copy(__shfl_sync(kAllLanes, offsets[first / kWarpSize], row) + column, inside,
-               &to[warp].rows[row][Swizzle(row, vector)]);
-        }
-      });
+      for (int vector = 0; vector < kVectorsAtOnce; vector += 8) {
+        if (first + vector >= row_vectors) break;
+        const bool inside = first + vector + OwnVector() < row_vectors;
+        const int rows_left = inside ? share.rows.size - OwnRow(warp) : 0;
+        fill([&](Block* to) {
+          const uint32_t target = OwnTarget(to, warp);
+#pragma unroll
+          for (int octet = 0; octet < 2 * kOctets; ++octet) {
+            Copy(addresses[octet] + vector, 8 * octet < rows_left, target, octet);
+          }
+        });
+      }
     }
   }
 };
 
-// Either operand of a weight gradient: 128 columns of 64 tokens a step, 32 tokens to a warp.
+// Either operand of a weight gradient: 128 columns of the next 64 tokens at each step.
 struct GatheredReduction : Tokens {
   static constexpr Major kMajor = Major::MN;
 
   template <typename Fill>
-  __device__ void Gather(const Share& share, int first_column, int warp, Fill fill) const {
-    const int vector = Lane() % 16;
-    const bool inside = first_column / kVectorSize + vector < row_vectors;
-    const int column = inside ? first_column / kVectorSize + vector : 0;
+  __device__ __forceinline__ void Gather(const Share& share, int first_column, int warp,
+                                         Fill fill) const {
+    const int first_vector = first_column / kVectorSize;
+    const int vectors_left = row_vectors - first_vector - OwnVector();
+    
     const Range reduction = share.tile.reduction;
-    int first_row = warp * kWarpSize - share.LeadingZeros();
+    int first_row = -share.LeadingZeros();
     const auto slot_ahead = [&](int steps) {
-      const int row = first_row + steps * kBlockSize + Lane();
+      const int row = first_row + steps * kBlockSize + RowToLookUp(warp);
       return row_slots.slots[reduction.begin + Max(0, Min(row, reduction.size - 1))];
     };
     // Slots are loaded two steps ahead, to hide their latency.
     int32_t slot = slot_ahead(0), next_slot = slot_ahead(1);
-    for (int step = 0; step < share.Blocks(); ++step, first_row += kBlockSize) {
-      const uint32_t offset = Offset(row_slots.Clamp(slot));
+#pragma unroll 1
+    for (; first_row < reduction.size; first_row += kBlockSize) {
+      const Vector* addresses[kOctets];
+      Locate(Token(slot), first_vector, addresses);
       slot = next_slot;
       next_slot = slot_ahead(2);
       fill([&](Block* to) {
+const uint32_t target = OwnTarget(to, warp);
 #pragma unroll
-        for (int first = 0; first < kWarpSize; first += 2) {
-          const int own = first + Lane() / 16, row = warp * kWarpSize + own;
-          Copy(__shfl_sync(kAllLanes, offset, own) + column, inside && first_row + own >= 0,
-               &to[vector / 8].rows[row][Swizzle(row, vector % 8)]);
+        for (int octet = 0; octet < kOctets; ++octet) { const bool in_group = first_row + 8 * octet + OwnRow(warp) >= 0;
+          Copy(addresses[octet], in_group && vectors_left > 0, target, octet);
+          Copy(addresses[octet] + 8, in_group && vectors_left > 8, target, kOctets + octet);
         }
       });
     }

@@ -97,53 +97,39 @@ __device__ __forceinline__ void Mainloop(const Share& share, Shared& shared, int
                                          uint32_t& position, Accumulators<P::kSplit>& accumulators,
                                          ChunkSender<typename P::T, P::kSplit>& sender) {
   using G = Geometry<P::kSplit>;
-  // Both blocks' loaders write into a stage, so both must hear that it is free.
-  const auto release = [&](uint32_t stage) {
-    shared.stages.Empty(stage).arrive(/*cta_id=*/Lane(), Lane() < kClusterSize);
-  };
-  // A tall tile keeps one batch of wgmma in flight. A short one waits for memory, not for the
-  // tensor cores, and gains more from freeing its stage at once.
-#ifndef TUNE_LAG
-#define TUNE_LAG 64
-#endif
-  constexpr int kLag = kHeight * G::kStripsPerWarpgroup > TUNE_LAG;
+  constexpr int kMaxZeroSlices = P::Schedule::kRaggedReduction ? kSlices - 1 : 0;
+  int zero_slices = share.LeadingZeros() / kSliceSize;
   bool add = false;
-  const auto multiply = [&](int slice) TE_INLINE {
+  const uint32_t end = position + share.Blocks();
+#pragma unroll 1
+  do {
+    shared.stages.WaitFull(position);
     if constexpr (kHeight > 0) {
       const Block* blocks = shared.StageAt(position).blocks;
       const Operand<P::Columns::kMajor> columns(blocks + accumulators.Strip(warp, 0));
       const Operand<P::Rows::kMajor> rows(blocks + G::kStrips);
+      // ptxas serialises wgmma across branches, so each way through is a whole batch.
+      WithConstant<0, kMaxZeroSlices>(zero_slices, [&](auto first) TE_INLINE {
+        cute::warpgroup_arrive();
 #pragma unroll
-      for (int own = 0; own < G::kStripsPerWarpgroup; ++own) {
-        Wgmma<typename P::T, kHeight, P::Warps::kMaxWgmmaN>(
-            columns.At(own, slice), rows.At(0, slice),
-            accumulators.sums + own * accumulators.kPerStrip, add);
-      }
+        for (int slice = first.value; slice < kSlices; ++slice, add = true) {
+#pragma unroll
+          for (int own = 0; own < G::kStripsPerWarpgroup; ++own) {
+            Wgmma<typename P::T, kHeight, P::Warps::kMaxWgmmaN>(
+                columns.At(own, slice), rows.At(0, slice),
+                accumulators.sums + own * accumulators.kPerStrip, add);
+          }
+        }
+        cute::warpgroup_commit_batch();
+      });
+      zero_slices = 0;
     }
-    add = true;
-  };
-
-  const uint32_t begin = position, end = position + share.Blocks();
-  int zero_slices = share.LeadingZeros() / kSliceSize;
-#pragma unroll 1
-  do {
-    shared.stages.WaitFull(position);
-    constexpr int kMaxZeroSlices = P::Schedule::kRaggedReduction ? kSlices - 1 : 0;
-    WithConstant<0, kMaxZeroSlices>(zero_slices, [&](auto first) TE_INLINE {
-      cute::warpgroup_arrive();
-#pragma unroll
-      for (int slice = first.value; slice < kSlices; ++slice) multiply(slice);
-      cute::warpgroup_commit_batch();
-    });
-    zero_slices = 0;
     sender.Poll();
-    cute::warpgroup_wait<kLag>();
-    if (!kLag || position != begin) release(position - kLag);
-  } while (++position != end);
-  if constexpr (kLag) {
+    // The other warpgroup keeps the tensor cores busy, so waiting at once costs nothing and frees
+    // the stage sooner. Both blocks' loaders write into it, so both must hear.
     cute::warpgroup_wait<0>();
-    release(position - 1);
-  }
+    shared.stages.Empty(position).arrive(/*cta_id=*/Lane(), Lane() < kClusterSize);
+  } while (++position != end);
 }
 
 template <typename P>

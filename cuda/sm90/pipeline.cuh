@@ -27,9 +27,9 @@ struct Roles {
   static constexpr int kThreads = (kFirstMathWarp + kMathWarps) * kWarpSize;
 
   // Registers a thread. Without gathering, the epilogue is in the loaders' warpgroup.
-  static constexpr int kLoaderRegisters = kGathers ? 40 : 88;
+  static constexpr int kLoaderRegisters = kGathers ? 56 : 88;
   static constexpr int kEpilogueRegisters = 72;
-  static constexpr int kMathRegisters = kGathers ? 200 : 208;
+  static constexpr int kMathRegisters = kGathers ? 192 : 208;
   // ptxas fits each instruction into the registers that a thread is launched with.
   static constexpr int kMaxWgmmaN = kGathers ? 128 : 256;
 };

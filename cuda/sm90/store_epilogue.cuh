@@ -72,8 +72,9 @@ struct StoreEpilogue {
 #pragma unroll
       for (const Vector& value : values) {
         if (rows_left > 0) {
-          if (tune_store) __stcs(reinterpret_cast<Vector*>(to), value); else
-          *reinterpret_cast<Vector*>(to) = value;
+          if (tune_store == 0) __stcs(reinterpret_cast<Vector*>(to), value);
+else if (tune_store == 1) __stwt(reinterpret_cast<Vector*>(to), value);
+else if (tune_store == 2) asm volatile("st.global.L1::no_allocate.L2::cache_hint.v4.b32 [%0], {%1,%2,%3,%4}, %5;" :: "l"(to), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w), "l"(0x12F0000000000000ull));
         }
         rows_left -= kRowsAtOnce;
         to += int64_t{kRowsAtOnce} * columns;

@@ -21,11 +21,6 @@ bool SupportsProduct(const Groups& groups, int64_t k, int64_t n, DType type,
          std::all_of(buffers.begin(), buffers.end(), IsAligned);
 }
 
-// Gathers address 16-byte vectors with 32 bits, which reaches 64 GiB.
-bool CanGather(const RowSlots& row_slots, int64_t columns) {
-  return row_slots.tokens > 0 && row_slots.tokens * (columns / 8) <= UINT32_MAX;
-}
-
 }  // namespace
 
 bool Supports(const GroupedGemm& p) {
@@ -37,19 +32,19 @@ bool Supports(const GroupedWeightGrad& p) {
 }
 
 bool Supports(const ExpertsUp& p) {
-  return CanGather(p.row_slots, p.hidden_size) &&
+  return p.row_slots.tokens > 0 &&
          SupportsProduct(p.groups, p.hidden_size, p.expert_size, p.type,
                          {p.x, p.wi, p.bi, p.act, p.pre});
 }
 
 bool Supports(const ExpertsDownGrad& p) {
-  return CanGather(p.row_slots, p.hidden_size) &&
+  return p.row_slots.tokens > 0 &&
          SupportsProduct(p.groups, p.hidden_size, p.expert_size, p.type,
                          {p.dy, p.wo, p.pre, p.dpre, p.weighted_act});
 }
 
 bool Supports(const ExpertsWeightGrad& p) {
-  return CanGather(p.row_slots, p.gather_lhs ? p.product.k : p.product.n) && Supports(p.product);
+  return p.row_slots.tokens > 0 && Supports(p.product);
 }
 
 }  // namespace te_jax::sm90

@@ -1,0 +1,230 @@
+"""TransformerEngine's expert-parallel MoE block, on `te_jax.moe`."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+from jax.typing import DTypeLike
+
+import te_jax as te
+from te_jax._src.base.checks import check_shape
+from te_jax._src.base.router import check_integer
+from te_jax.compat import _alignment
+from te_jax.compat._ranks import Ranks
+from te_jax.compat.cpp_extensions.ep import bootstrapped
+from te_jax.compat.quantize import noop_quantizer_set, refuse_quantizers
+from te_jax.compat.router import ScoreFunction, ranks_groups_by_logits, router_config
+
+__all__ = ["get_moe_recv_capacity_per_rank", "moe", "record_ep_bootstrap_signature_for_moe"]
+
+_ALIGNMENT = 128
+_FUSED_ACTIVATIONS = {"silu": "swiglu", "swish": "swiglu", "gelu": "geglu"}
+
+
+def get_moe_recv_capacity_per_rank(
+    *,
+    num_experts: int,
+    num_experts_per_tok: int,
+    max_tokens_per_rank: int,
+    ep_size: int,
+    recv_capacity_factor: float | None = None,
+    alignment: int = _ALIGNMENT,
+) -> int:
+    """A rank's aligned rows in the worst case, or a factor times those of even routing."""
+    check_integer("num_experts", num_experts, 1)
+    check_integer("num_experts_per_tok", num_experts_per_tok, 1)
+    check_integer("max_tokens_per_rank", max_tokens_per_rank, 1)
+    check_integer("ep_size", ep_size, 1)
+    check_integer("alignment", alignment, 1)
+    if num_experts % ep_size:
+        raise ValueError(f"{num_experts} experts do not divide among {ep_size} ranks.")
+    experts = num_experts // ep_size
+    worst_case = _alignment.worst_case_rows(
+        ep_size * max_tokens_per_rank, num_experts_per_tok, experts, alignment
+    )
+    if recv_capacity_factor is None:
+        return worst_case
+    if not 1 <= recv_capacity_factor < math.inf:
+        raise ValueError(
+            f"recv_capacity_factor must be finite and at least 1; got {recv_capacity_factor}."
+        )
+    even = _alignment.round_up(max_tokens_per_rank * num_experts_per_tok, experts * alignment)
+    return min(_alignment.round_up(math.ceil(even * recv_capacity_factor), alignment), worst_case)
+
+
+def record_ep_bootstrap_signature_for_moe(
+    num_experts: int,
+    max_tokens_per_rank: int,
+    recv_capacity_per_rank: int,
+    hidden_dim: int,
+    ep_size: int,
+) -> None:
+    """Does nothing: `moe` sizes its buffers from its own arguments."""
+
+
+@functools.cache  # The same activation must give the same function, for jit's cache.
+def _gated(activation_type: str | Callable[[jax.Array], jax.Array]) -> Any:
+    if activation_type in _FUSED_ACTIVATIONS:
+        return _FUSED_ACTIVATIONS[activation_type]
+    name = "identity" if activation_type == "linear" else activation_type
+    function = getattr(jax.nn, name, None) if isinstance(name, str) else name
+    if not callable(function):
+        raise ValueError(
+            f"activation_type must name a function of jax.nn; got {activation_type!r}."
+        )
+
+    def activation(preactivation: jax.Array) -> jax.Array:
+        gate, up = jnp.split(preactivation, 2, axis=-1)
+        return function(gate) * up
+
+    return activation
+
+
+def _parallel(ranks: Ranks, slots_per_rank: int, capacity: int | None) -> te.ExpertParallel:
+    parallel = te.ExpertParallel(axis=ranks.ep_axis, data_axes=ranks.data_axes)
+    if capacity is None:
+        return parallel
+    if capacity <= 0 or capacity % _ALIGNMENT:
+        raise ValueError(
+            f"recv_capacity_per_rank must be a positive multiple of {_ALIGNMENT}; got {capacity}."
+        )
+    may_drop = bootstrapped.value is not None and bootstrapped.value.drop_on_overflow
+    return dataclasses.replace(
+        parallel,
+        # Half a row under, so that rounding up gives the capacity whatever the division's error.
+        capacity_factor=(capacity - 0.5) / slots_per_rank,
+        overflow="drop" if may_drop else "rounds",
+    )
+
+
+def _rows_received(
+    x: jax.Array, params: te.MoEParams, router: te.RouterConfig, ranks: Ranks
+) -> jax.Array:
+    """The aligned rows [ranks,1] that TransformerEngine's ranks would need.
+
+    `te_jax.moe` counts over all data-parallel groups at once, so this routes again. XLA drops
+    the work if the result goes unused.
+    """
+
+    def on_rank(logits: jax.Array) -> jax.Array:
+        rows = logits.reshape(-1, logits.shape[-1])
+        counts = te.route(rows, router, selection_bias=params.selection_bias).counts
+        own = jax.lax.psum_scatter(counts, ranks.ep_axis, tiled=True)
+        return _alignment.round_up(own, _ALIGNMENT).sum(dtype=jnp.int32).reshape(1, 1)
+
+    gate = ranks.place(params.router, PartitionSpec())
+    logits = jnp.matmul(x, gate, precision="highest", preferred_element_type=jnp.float32)
+    return ranks.map(on_rank, jax.lax.stop_gradient(logits))
+
+
+@functools.partial(jax.jit, static_argnames=("config", "parallel", "ranks"))
+def _run(
+    x: jax.Array,
+    params: te.MoEParams,
+    config: te.MoEConfig,
+    parallel: te.ExpertParallel,
+    ranks: Ranks,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    x = ranks.place(x)
+    # `with mesh:` does not set the mesh that te_jax reads.
+    with jax.sharding.use_abstract_mesh(ranks.mesh.abstract_mesh):
+        y, stats = te.moe(x, params, config, parallel=parallel)
+    return y, stats.balance_loss, _rows_received(x, params, config.router, ranks)
+
+
+def moe(
+    x: jax.Array,
+    gate_kernel: jax.Array,
+    wi: jax.Array,
+    wo: jax.Array,
+    wi_0_bias: jax.Array | None = None,
+    wi_1_bias: jax.Array | None = None,
+    wo_bias: jax.Array | None = None,
+    expert_bias: jax.Array | None = None,
+    *,
+    num_experts: int,
+    num_experts_per_tok: int,
+    activation_type: str = "silu",
+    score_function: str | ScoreFunction = "softmax",
+    use_pre_softmax: bool = False,
+    num_groups: int | None = None,
+    group_topk: int | None = None,
+    scaling_factor: float = 1.0,
+    aux_loss_coeff: float = 0.0,
+    apply_topk_weights_early: bool = False,
+    quantizer_sets: tuple[Any, Any] = (noop_quantizer_set, noop_quantizer_set),
+    ep_axis: str,
+    data_parallelism_axes: tuple[str, ...] = (),
+    input_axes: tuple[str | None, ...] = (),
+    gate_kernel_axes: tuple[str | None, ...] = (),
+    wi_kernel_axes: tuple[str | None, ...] = ("exp", "embed", "mlp"),
+    wo_kernel_axes: tuple[str | None, ...] = ("exp", "mlp", "embed"),
+    dtype: DTypeLike = jnp.float32,
+    recv_capacity_per_rank: int | None = None,
+) -> tuple[jax.Array, jax.Array | None, jax.Array]:
+    """Runs x [B,S,H] through a router [H,E] and gated experts wi [E,H,2F] and wo [E,F,H].
+
+    Rows past `recv_capacity_per_rank` are dropped if `ep_bootstrap` was given
+    `drop_on_overflow=True`, and otherwise computed in further rounds. The logical axis names,
+    which are only sharding hints, are ignored.
+
+    Returns:
+      output [B,S,H].
+      aux_loss, a scalar of `dtype`, or None if `aux_loss_coeff` is 0.
+      total_recv_tokens [ranks,1], counting each expert's rows padded to a multiple of 128.
+    """
+    del input_axes, gate_kernel_axes, wi_kernel_axes, wo_kernel_axes
+    for quantizer_set in quantizer_sets:
+        refuse_quantizers("Each of quantizer_sets", quantizer_set)
+    router = router_config(
+        num_experts_per_tok,
+        use_pre_softmax,
+        num_groups,
+        group_topk,
+        scaling_factor,
+        score_function,
+        expert_bias,
+    )
+    if ranks_groups_by_logits(router):
+        raise NotImplementedError(
+            "Expert groups with softmax after top-k are not supported in moe. Set use_pre_softmax, "
+            "use sigmoid scores, or call fused_topk_with_score_function and ep_dispatch."
+        )
+    bi = None
+    if wi_0_bias is not None or wi_1_bias is not None or wo_bias is not None:
+        if wi_0_bias is None or wi_1_bias is None or wo_bias is None:
+            raise ValueError("Give all of wi_0_bias, wi_1_bias and wo_bias, or none.")
+        if apply_topk_weights_early:
+            raise NotImplementedError(
+                "apply_topk_weights_early would leave wo_bias unweighted, which is not supported. "
+                "Turn it off: te_jax fuses the weights either way."
+            )
+        bi = jnp.concatenate([wi_0_bias, wi_1_bias], axis=-1)
+
+    *_, hidden = check_shape("x", x, "B S H")
+    _, width, _ = check_shape("wo", wo, "E F H", E=num_experts, H=hidden)
+    config = te.MoEConfig(
+        num_experts=num_experts,
+        hidden_size=hidden,
+        expert_size=width,
+        router=router,
+        activation=_gated(activation_type),
+        use_expert_bias=bi is not None,
+        use_selection_bias=expert_bias is not None,
+    )
+    params = te.MoEParams(
+        router=gate_kernel.astype(x.dtype),
+        experts=te.ExpertParams(wi, wo, bi, wo_bias),
+        selection_bias=None if expert_bias is None else expert_bias.astype(jnp.float32),
+    )
+    ranks = Ranks.along(tuple(data_parallelism_axes), ep_axis)
+    slots = ranks.tokens_per_rank("x", x) * num_experts_per_tok
+    parallel = _parallel(ranks, slots, recv_capacity_per_rank)
+    y, balance_loss, total_recv_tokens = _run(x, params, config, parallel, ranks)
+    aux_loss = (aux_loss_coeff / num_experts_per_tok * balance_loss).astype(dtype)
+    return y, aux_loss if aux_loss_coeff > 0 else None, total_recv_tokens

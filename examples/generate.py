@@ -12,7 +12,7 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import huggingface_hub
 import jax
@@ -22,7 +22,6 @@ import safetensors
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from matplotlib.figure import Figure
 from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
 from tqdm import trange
 
 import te_jax as te
@@ -98,7 +97,13 @@ def load_model(folder: Path, dtype: str) -> Granite:
     return Granite(config, read("embed_tokens"), layers, read("norm"))
 
 
-def encode_chat(folder: Path, tokenizer: Tokenizer, prompt: str) -> list[int]:
+def load_tokenizer(folder: Path) -> Any:
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    # tokenizers 1.0 added this step, but transformers keeps many environments on 0.x.
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+
+
+def encode_chat(folder: Path, tokenizer: Any, prompt: str) -> list[int]:
     """Wraps the prompt in the model's own chat template."""
     source = json.loads((folder / "tokenizer_config.json").read_bytes())["chat_template"]
     template = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True).from_string(
@@ -225,7 +230,7 @@ def main() -> None:
     except OSError as error:
         sys.exit(f"generate: cannot download {MODEL}: {error}")
 
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer = load_tokenizer(folder)
     tokens = encode_chat(folder, tokenizer, arguments.prompt)
     if len(tokens) + arguments.max_tokens > MAX_LENGTH:
         sys.exit(
@@ -235,12 +240,15 @@ def main() -> None:
     on_gpu = jax.default_backend() == "gpu"
     model = load_model(folder, arguments.dtype or ("bfloat16" if on_gpu else "float32"))
 
-    stream = DecodeStream(skip_special_tokens=True)
-    counts = []
+    answer, counts, shown = [], [], 0
     start = time.perf_counter()
     for step in generate(model, tokens, arguments.max_tokens):
-        print(stream.step(tokenizer, step.token) or "", end="", flush=True)
+        answer.append(step.token)
         counts.append(step.counts)
+        # A character that spans tokens is held back until it is whole.
+        text = tokenizer.decode(answer).rstrip("\N{REPLACEMENT CHARACTER}")
+        print(text[shown:], end="", flush=True)
+        shown = len(text)
     print(flush=True)
     seconds = time.perf_counter() - start
     print(f"\n{len(counts)} tokens in {seconds:.1f} s, compilation included", file=sys.stderr)

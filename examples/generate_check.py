@@ -12,7 +12,6 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from tokenizers import Tokenizer
 
 from examples import generate
 
@@ -37,10 +36,9 @@ def main() -> None:
     if not python:
         sys.exit("Set TRANSFORMERS_PYTHON to a Python that has torch and transformers")
     folder = generate.download()
-    expected = run_transformers(python, folder)
-
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer = generate.load_tokenizer(folder)
     prompt = generate.encode_chat(folder, tokenizer, generate.PROMPT)
+    expected = run_transformers(python, folder)
     np.testing.assert_array_equal(prompt, expected["prompt"])
     with jax.default_matmul_precision("highest"):
         steps = list(generate.generate(generate.load_model(folder, "float32"), prompt, MAX_TOKENS))

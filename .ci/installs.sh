@@ -33,7 +33,7 @@ check_wheel_install() {
 # This installs the last commit, not the working tree.
 check_git_install() {
   new_environment "$1" py311
-  pip install "te_jax[examples] @ git+file://$PWD"
+  pip install "git+file://$PWD" matplotlib optax tqdm
   run_outside_checkout "$1"
 }
 

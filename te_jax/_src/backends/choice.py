@@ -1,12 +1,11 @@
 """What a call is compiled for, and what was chosen for it."""
 
 import dataclasses
-import warnings
 
 import jax
 
 from te_jax._src.base import native, options
-from te_jax._src.base.call import Call
+from te_jax._src.base.call import Call, warn_once
 
 _H100 = "9.0"
 OLDEST_V2_GPU = (8, 0)
@@ -55,7 +54,7 @@ class Choice:
         return self.backend == "v2" and not self.waits_for_host
 
 
-def local_gpu() -> jax.Device | None:  # type: ignore[valid-type]
+def local_gpu() -> jax.Device | None:
     try:
         return jax.local_devices(backend="cuda")[0]
     except RuntimeError:
@@ -73,20 +72,10 @@ def select_native(target: Target) -> Choice:
     return Choice("v2", "the platform is cuda")
 
 
-_warned: set[tuple[str, str]] = set()
-
-
 def announce(choice: Choice, call: Call) -> None:
     """Raises a choice's refusal, or warns of a fallback once for each call site."""
     if choice.refusal:
         raise RuntimeError(f"te_jax refuses {call}: {choice.refusal}.")
-    site = (call.location, choice.backend)
-    if choice.is_fallback and options.log_fallbacks.value and site not in _warned:
-        _warned.add(site)
+    if choice.is_fallback:
         cost = "waits for the host and is not graph-safe" if choice.backend == "v1" else "is slow"
-        warnings.warn(
-            f"te_jax: {call} falls back to the {choice.backend} backend, which {cost}: "
-            f"{choice.reason}.",
-            RuntimeWarning,
-            stacklevel=1,
-        )
+        warn_once(call, f"falls back to the {choice.backend} backend, which {cost}", choice.reason)

@@ -3,10 +3,13 @@
 import dataclasses
 import os
 import re
+import traceback
+import warnings
 
 from jax.extend import source_info_util
 
-from te_jax._src.base.options import Options
+from te_jax._src.base import versions
+from te_jax._src.base.options import Options, log_fallbacks
 
 # Makes JAX skip the package's frames when it looks for the user's line.
 _PACKAGE = __file__.removesuffix(os.path.join("_src", "base", "call.py"))
@@ -31,7 +34,7 @@ class Call:
         """The call of the public function `op` that is being traced, or that `source_info` made."""
         frame = source_info_util.summarize(source_info or source_info_util.current())
         match = re.match(r"(.*?:\d+)(:\d+)? \(", frame)
-        return cls(op, match[1] if match else "unknown", Options.current())
+        return cls(op, match[1] if match else _outside_jit(), Options.current())
 
     def backward(self) -> "Call":
         """The same call, for what its gradient binds."""
@@ -44,3 +47,21 @@ class Call:
     def __repr__(self) -> str:
         gradient = "the gradient of " if self.is_backward else ""
         return f"{gradient}{self.op} at {self.location}"
+
+
+_warned: set[tuple[str, str]] = set()
+
+
+def warn_once(call: Call, what: str, why: str) -> None:
+    """Warns that a call does something slow, once for each call site."""
+    if log_fallbacks.value and (call.location, what) not in _warned:
+        _warned.add((call.location, what))
+        warnings.warn(f"te_jax: {call} {what}: {why}.", RuntimeWarning, stacklevel=1)
+
+
+def _outside_jit() -> str:
+    """JAX's tracebacks stop at a `jit`, so in `jit(te_jax.moe)` they hold no line of the user's."""
+    for frame, line in traceback.walk_stack(None):
+        if versions.is_user_filename(frame.f_code.co_filename):
+            return f"{frame.f_code.co_filename}:{line}"
+    return "unknown"

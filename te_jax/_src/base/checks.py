@@ -1,6 +1,6 @@
 """Limits, and the checks that operations make of their arguments."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from te_jax._src.base.call import Call
+from te_jax._src.base.meshes import mesh_of
 
 MAX_GROUPS = 16_384
 MAX_TOP_K = 64
@@ -57,6 +58,7 @@ def as_float(name: str, value: Any) -> jax.Array:
 
 def as_int32(name: str, value: Any) -> jax.Array:
     """Integers of any dtype as int32, saturating. An int32 array is returned as it is."""
+    array: Any
     if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
         # Stay in NumPy: without x64, JAX would wrap 64-bit values before they are clipped.
         array = np.asarray(value, None if np.size(value) or hasattr(value, "dtype") else np.int32)
@@ -81,14 +83,43 @@ def check_values(
     if not call.options.check_values:
         return array
 
-    def check(*values: Any) -> np.ndarray:
+    def check(*values: Any) -> None:
         if fault := find_fault(*map(np.asarray, values)):
             raise ValueError(f"check_values: in {call}, {fault}.")
-        return np.zeros((), array.dtype)
 
-    if not any(isinstance(x, jax.core.Tracer) for x in (array, *others)):
-        check(array, *others)
+    arrays = (array, *others)
+    if not any(isinstance(x, jax.core.Tracer) for x in arrays):
+        check(*arrays)
         return array
     # Adding the callback's zero keeps the check alive and ahead of the array's first use.
-    zero = jax.ShapeDtypeStruct((), array.dtype)
-    return array + jax.pure_callback(check, zero, array, *others, vmap_method="sequential")
+    return array + _on_every_device(check, arrays).astype(array.dtype)
+
+
+def _on_every_device(check: Callable[..., None], arrays: Sequence[jax.Array]) -> jax.Array:
+    """Returns 0 once `check` has passed on every device's values.
+
+    Each device checks them all: were one to raise alone, the others would hang in a collective.
+    """
+    mesh = mesh_of(map(jax.typeof, arrays))
+
+    def check_each(*stacks: Any) -> np.ndarray:
+        for values in zip(*stacks, strict=True):
+            check(*values)
+        return np.zeros((), np.int32)
+
+    def gather_and_check(*arrays: jax.Array) -> jax.Array:
+        axes = mesh.manual_axes
+        stacks = [jax.lax.all_gather(x, axes) if axes else x[None] for x in arrays]
+        zero = jax.ShapeDtypeStruct((), np.int32)
+        return jax.pure_callback(check_each, zero, *stacks, vmap_method="sequential")
+
+    others = frozenset(mesh.axis_names) - frozenset(mesh.manual_axes)
+    if not others:
+        return gather_and_check(*arrays)
+    whole = jax.sharding.PartitionSpec()
+    with jax.sharding.use_abstract_mesh(mesh):
+        if mesh.explicit_axes:
+            arrays = [jax.reshard(x, whole) for x in arrays]
+        return jax.shard_map(gather_and_check, in_specs=whole, out_specs=whole, axis_names=others)(
+            *arrays
+        )

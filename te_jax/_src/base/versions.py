@@ -1,6 +1,7 @@
 """Every difference between the supported JAX versions, and every private JAX name we use."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -10,6 +11,7 @@ from jax._src import config as _config
 from jax._src import dispatch as _dispatch
 from jax._src import mesh as _mesh
 from jax._src import sharding_impls as _sharding_impls
+from jax._src import source_info_util as _source_info_util
 from jax._src import xla_metadata as _xla_metadata
 from jax._src.interpreters import mlir as _mlir
 from jax._src.lax import lax as _lax
@@ -35,6 +37,7 @@ _COMPUTE_ON = "compute_on" if jax.__version_info__ >= (0, 11) else "compute_on2"
 
 canonicalize_precision = _lax.canonicalize_precision
 canonicalize_sharding = _sharding_impls.canonicalize_sharding
+is_user_filename = _source_info_util.is_user_filename
 ragged_dot_p = _lax.ragged_dot_general_p
 
 
@@ -84,6 +87,20 @@ def require_devices_while(condition: Callable[[], bool], primitive: Any) -> None
 def context_manager_mesh() -> jax.sharding.Mesh:
     """The mesh of an enclosing `with mesh:`, which is empty if there is none."""
     return _mesh.thread_resources.env.physical_mesh
+
+
+def program_mesh(ctx: Any) -> Any:
+    """The mesh by which `custom_partitioning` names shardings in a lowering context."""
+    return getattr(ctx.module_context.axis_context, "abstract_mesh", None) or context_manager_mesh()
+
+
+def with_program_mesh(ctx: Any, mesh: Any) -> Any:
+    """Supplies that mesh. JAX finds it only in arguments' shardings, not in `jax.set_mesh`."""
+    axis_context = ctx.module_context.axis_context
+    if mesh.empty or not isinstance(axis_context, _sharding_impls.ShardingContext):
+        return ctx
+    axis_context = dataclasses.replace(axis_context, abstract_mesh=mesh)
+    return ctx.replace(module_context=ctx.module_context.replace(axis_context=axis_context))
 
 
 def registered_lowering(primitive: Any, platform: str) -> Any:

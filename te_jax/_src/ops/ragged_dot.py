@@ -32,7 +32,7 @@ def choose(platform: str, avals: Sequence[Any], call: Call, params: Mapping[str,
         enforced = call.options.enforce_v2_grouped_gemm
         refusal = f"enforce_v2_grouped_gemm is on, but the problem is unsupported: {why}"
         return Choice("jax", reason, is_fallback=True, refusal=refusal if enforced else None)
-    equations = jax.make_jaxpr(_replacement(avals, call, params))(*avals).eqns
+    equations: list[Any] = jax.make_jaxpr(_replacement(avals, call, params))(*avals).eqns
     (ours,) = (equation for equation in equations if isinstance(equation.primitive, Primitive))
     return ours.primitive.choose(platform, [v.aval for v in ours.invars], **ours.params)
 
@@ -73,7 +73,7 @@ def _replacement(
 ) -> Callable[..., jax.Array]:
     form, sharding = _form(avals, params), params.get("out_sharding")
     operand_dtype, kernel_dtype, result_dtype = promote(
-        *avals[:2], params["preferred_element_type"]
+        avals[0], avals[1], params["preferred_element_type"]
     )
     if form == _WEIGHT_GRAD:
         function = functools.partial(primitives.weight_grad, num_groups=avals[2].shape[0])

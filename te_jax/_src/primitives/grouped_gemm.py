@@ -91,9 +91,7 @@ def _present(*operands: Any) -> list[Any]:
 
 
 def _offset_and_addend(extras: Sequence[Any]) -> tuple[Any, Any]:
-    ranks = [
-        x.aval.ndim if isinstance(x, (ad.Zero, ad.UndefinedPrimal)) else x.ndim for x in extras
-    ]
+    ranks = [getattr(x, "aval", x).ndim for x in extras]  # Arrays, types or symbolic tangents.
     offset = extras[0] if ranks[:1] == [1] else None
     return offset, extras[-1] if ranks and ranks[-1] > 1 else None
 
@@ -258,7 +256,7 @@ def _transpose(
     def grad(function: Any, wrt: Any, a: jax.Array, b: jax.Array, **changes: Any) -> jax.Array:
         # A float32 cotangent is rounded to the 16-bit operands' dtype to stay on the fast kernel.
         dtype = cotangent.dtype if full_precision else wrt.aval.dtype
-        spec = wrt.aval.to_ct_aval().sharding.spec
+        spec = wrt.aval.sharding.spec
         a, b = a.astype(dtype), b.astype(dtype)
         result = function(a, b, sizes, offset, out_spec=spec, **common, **changes)
         return result.astype(wrt.aval.dtype)

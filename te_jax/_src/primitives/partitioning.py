@@ -8,9 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental.custom_partitioning import SdyShardingRule, custom_partitioning
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-Axes = tuple[str, ...]
+from te_jax._src.base import versions
+from te_jax._src.base.call import Call, warn_once
+from te_jax._src.base.meshes import Axes, axes_of, mesh_of
+
 Types = Sequence[jax.ShapeDtypeStruct]
 # Computes results of the given types from operands.
 Run = Callable[..., Sequence[jax.Array]]
@@ -48,10 +51,6 @@ class Split:
         return self.equation.split("->")[1].split(",")
 
 
-def axes_of(entry: Any) -> Axes:
-    return entry if isinstance(entry, tuple) else () if entry is None else (entry,)
-
-
 def _assign(letters: str, dims: Sequence[str], arrays: Sequence[Any], mesh: Any) -> dict[str, Axes]:
     """Gives each letter the first axes that some array shards it over and that are still free."""
     plan: dict[str, Axes] = {}
@@ -60,7 +59,7 @@ def _assign(letters: str, dims: Sequence[str], arrays: Sequence[Any], mesh: Any)
             if letter in plan or letter not in names:
                 continue
             dim = names.index(letter)
-            spec = (*array.sharding.spec, *[None] * array.ndim)
+            spec = (*array.sharding.spec.partitions, *[None] * array.ndim)
             taken = {axis for axes in plan.values() for axis in axes}
             axes = tuple(axis for axis in axes_of(spec[dim]) if axis not in taken)
             if axes and array.shape[dim] % _count(mesh, axes) == 0:
@@ -134,44 +133,98 @@ def _on_one_shard(
     return compute
 
 
-def over_explicit_axes(run: Run, split: Split, avals_out: Sequence[Any], mesh: Any) -> Run:
+def partition(run: Run, split: Split, ctx: Any, call: Call) -> Run:
+    """Spreads `run` over the devices of the lowering context `ctx`."""
+    mesh = mesh_of(ctx.avals_in)
+    if mesh.empty:  # `in_shardings` and `with mesh:` leave no trace in types.
+        has_auto_axes = versions.program_mesh(ctx).size > 1
+    else:
+        has_auto_axes = _count(mesh, mesh.auto_axes) > 1
+
+    if not (has_auto_axes and split.letters):
+        return _by_types(run, split, ctx.avals_out, mesh) if mesh.explicit_axes else run
+    if mesh.manual_axes:
+        # custom_partitioning does not work inside a shard_map.
+        warn_once(
+            call,
+            f"gathers any operand that is sharded over the Auto axes {mesh.auto_axes}",
+            "inside a shard_map, only Explicit and Manual axes can stay split",
+        )
+        return _by_types(run, split, ctx.avals_out, mesh)
+    if ctx.module_context.lowering_parameters.for_export:
+        raise ValueError(
+            f"{call} cannot be exported for a mesh with Auto axes. "
+            "Make them Explicit, or call it inside shard_map."
+        )
+    return _by_compiler(run, split, ctx.avals_out, mesh)
+
+
+def _by_types(run: Run, split: Split, avals_out: Sequence[Any], mesh: Any) -> Run:
     """Splits `run` as its operands' and results' types say."""
 
     def sharded(results: Types, *operands: jax.Array) -> list[jax.Array]:
         plan = _plan(split, [jax.typeof(x) for x in operands], avals_out, mesh)
         in_specs = _specs(split.operands, plan)
+        types = _local_types(split.operands, operands, plan, mesh)
+
+        def compute(*shards: jax.Array | None) -> list[jax.Array]:
+            return _on_one_shard(run, split, plan, results, mesh)(
+                *(
+                    jnp.zeros(t.shape, t.dtype) if x is None else x
+                    for x, t in zip(shards, types, strict=True)
+                )
+            )
+
+        def reshard(x: jax.Array, spec: PartitionSpec) -> jax.Array:
+            return jax.reshard(x, spec) if mesh.explicit_axes else x
+
         with jax.sharding.use_abstract_mesh(mesh):
+            # An empty operand of a shard_map crashes Shardy, so it is made anew inside.
             outputs = jax.shard_map(
-                _on_one_shard(run, split, plan, results, mesh),
+                compute,
                 in_specs=tuple(in_specs),
                 out_specs=_specs(split.results, plan),
-                axis_names=frozenset(mesh.explicit_axes),
+                axis_names=frozenset(mesh.explicit_axes + mesh.auto_axes),
                 check_vma=False,
-            )(*map(jax.reshard, operands, in_specs))
-            return [
-                jax.reshard(x, aval.sharding.spec)
-                for x, aval in zip(outputs, avals_out, strict=True)
-            ]
+            )(
+                *(
+                    None if x.size == 0 else reshard(x, spec)
+                    for x, spec in zip(operands, in_specs, strict=True)
+                )
+            )
+            return [reshard(x, a.sharding.spec) for x, a in zip(outputs, avals_out, strict=True)]
 
     return sharded
 
 
-def over_auto_axes(run: Run, split: Split) -> Run:
+def _by_compiler(run: Run, split: Split, avals_out: Sequence[Any], mesh: Any) -> Run:
     """Splits `run` as the compiler shards its operands and results."""
 
     def partitioned(results: Types, *operands: jax.Array) -> Sequence[jax.Array]:
-        def partition(mesh: Any, operand_types: Any, result_types: Any) -> tuple[Any, ...]:
+        def plan_shards(mesh: Any, operand_types: Any, result_types: Any) -> tuple[Any, ...]:
             plan = _plan(split, operand_types, result_types, mesh)
+
+            def compute(*operands: jax.Array) -> list[jax.Array]:
+                # The caller's mesh may still be set, but these arrays belong to one device.
+                with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+                    return _on_one_shard(run, split, plan, results, mesh)(*operands)
+
             return (
                 mesh,
-                _on_one_shard(run, split, plan, results, mesh),
+                compute,
                 [NamedSharding(mesh, spec) for spec in _specs(split.results, plan)],
                 tuple(NamedSharding(mesh, spec) for spec in _specs(split.operands, plan)),
             )
 
         function = custom_partitioning(lambda *operands: list(run(results, *operands)))
-        function.def_partition(partition, sharding_rule=_shardy_rule(split))
-        return function(*operands)
+        function.def_partition(plan_shards, sharding_rule=_shardy_rule(split))
+        if not mesh.explicit_axes:
+            return function(*operands)
+        out_specs = [aval.sharding.spec for aval in avals_out]
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.sharding.auto_axes(lambda *xs: function(*xs), out_sharding=out_specs)(
+                *operands
+            )
 
     return partitioned
 

@@ -12,6 +12,7 @@ from jax.interpreters import ad, batching, mlir
 from te_jax._src.backends.choice import Choice, Target, announce
 from te_jax._src.base import versions
 from te_jax._src.base.call import Call
+from te_jax._src.base.meshes import mesh_of
 from te_jax._src.primitives import partitioning
 from te_jax._src.primitives.partitioning import Split, Types
 
@@ -142,22 +143,14 @@ class Primitive(core.Primitive):
             with versions.annotations(*annotations):
                 return self._run(choice, results, *operands, **params)
 
-        run: partitioning.Run = run_here
-        mesh = mesh_of(ctx.avals_in)
         split = self._split_of(ctx.avals_in, ctx.avals_out, **params)
-        if self._split and _compiler_may_shard(ctx, mesh):
-            if ctx.module_context.lowering_parameters.for_export:
-                raise ValueError(
-                    f"{params['call']} cannot be exported for a mesh with Auto axes. "
-                    "Make them Explicit, or call it inside shard_map."
-                )
-            run = partitioning.over_auto_axes(run, split)
-        if mesh.explicit_axes:
-            run = partitioning.over_explicit_axes(run, split, ctx.avals_out, mesh)
+        run = partitioning.partition(run_here, split, ctx, params["call"])
 
         # Varying axes have done their work by now, and `run` need not keep track of them.
         invariant = jax.sharding.ManualAxisType()
-        local = ctx.replace(avals_in=[a.update(manual_axis_type=invariant) for a in ctx.avals_in])
+        local = versions.with_program_mesh(ctx, mesh_of(ctx.avals_in)).replace(
+            avals_in=[aval.update(manual_axis_type=invariant) for aval in ctx.avals_in]
+        )
         results = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in ctx.avals_out]
         outputs = mlir.lower_fun(lambda *operands: run(results, *operands))(local, *values)
         ctx.set_tokens_out(local.tokens_out)
@@ -181,15 +174,3 @@ def vary_alike(*arrays: Any) -> list[Any]:
 
 def _varying_axes(avals: Sequence[Any]) -> frozenset[Any]:
     return frozenset().union(*(aval.manual_axis_type.varying for aval in avals))
-
-
-def mesh_of(avals: Any) -> Any:
-    context = jax.sharding.get_abstract_mesh()
-    meshes = [context, *(aval.sharding.mesh for aval in avals)]
-    return next((mesh for mesh in meshes if not mesh.empty), context)
-
-
-def _compiler_may_shard(ctx: Any, mesh: Any) -> bool:
-    if mesh.empty:
-        return getattr(ctx.module_context.axis_context, "num_devices", 1) > 1
-    return any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)

@@ -1,0 +1,125 @@
+"""The option `replace_ragged_dot`."""
+
+import inspect
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import te_jax as te
+from tests.gemm.cases import Case, assert_exact
+from tests.support import lower_for, run_python
+
+pytestmark = pytest.mark.usefixtures("cuda_library")
+
+CASE = Case(32, 16, 64, (9, 0, 14, 6))
+X, W, _, DY = CASE.operands()
+SIZES = np.int32(CASE.sizes)
+EXPECTED = list(CASE.answers(X, W, None, DY).values())[:3]
+
+
+def product(x, w):
+    return jax.lax.ragged_dot(x, w, SIZES)
+
+
+SOURCE = f"ragged_dot_test.py:{inspect.getsourcelines(product)[1] + 1}"
+
+
+def step(x, w, dy):
+    y, pullback = jax.vjp(product, x, w)
+    return [y, *pullback(dy)]
+
+
+@pytest.fixture
+def replaced():
+    with te.config.replace_ragged_dot(True):
+        yield
+
+
+def test_values_and_gradients_keep_our_contract(replaced):
+    # JAX's own lowering would spread the NaN in the empty group's weights to every row.
+    assert_exact(jax.jit(step)(X, W, DY), EXPECTED)
+    assert_exact(product(X, W), EXPECTED[0])
+
+
+def test_explain_and_lowering_agree(replaced):
+    with te.config.compute_capability("9.0"):
+        calls = te.explain(step, X, W, DY, platform="cuda").calls
+    assert [(c.op, c.kernel, c.source) for c in calls] == [("ragged_dot", "wgmma", SOURCE)] * 3
+    targets = re.findall(r"@(te_\w+)", lower_for("cuda", step, X, W, DY))
+    assert sorted(targets) == ["te_grouped_gemm_v2"] * 2 + ["te_grouped_weight_grad_v2"]
+
+
+def test_enforcement_names_the_line(replaced):
+    message = f"ragged_dot at .*{SOURCE}: enforce_v2_grouped_gemm.*the platform is cpu"
+    with te.config.enforce_v2_grouped_gemm(True), pytest.raises(RuntimeError, match=message):
+        lower_for("cpu", product, X, W)
+
+
+def batched(x, w):
+    return jax.vmap(jax.lax.ragged_dot)(x[None], w[None], SIZES[None])
+
+
+def integers(x, w):
+    return jax.lax.ragged_dot(x.astype(jnp.int8), w.astype(jnp.int8), SIZES)
+
+
+@pytest.mark.parametrize("function", [batched, integers])
+def test_other_forms_keep_jaxs_lowering_and_are_seen(function):
+    original = lower_for("cuda", function, X, W)
+    with te.config.replace_ragged_dot(True):
+        with pytest.warns(RuntimeWarning, match="falls back to the jax backend"):
+            assert lower_for("cuda", function, X, W) == original
+        (call,) = te.explain(function, X, W, platform="cuda").calls
+        assert (call.backend, call.refused) == ("jax", False)
+        with te.config.enforce_v2_grouped_gemm(True):
+            assert te.explain(function, X, W, platform="cuda").calls[0].refused
+            with pytest.raises(RuntimeError, match="the problem is unsupported"):
+                lower_for("cuda", function, X, W)
+
+
+def test_the_option_takes_effect_on_a_cached_function():
+    function = jax.jit(product)
+    assert "te_grouped" not in function.lower(X, W).as_text()
+    with te.config.replace_ragged_dot(True):
+        assert "te_grouped" in function.lower(X, W).as_text()
+    assert "te_grouped" not in function.lower(X, W).as_text()
+
+
+def test_with_the_option_off_jax_is_untouched():
+    result = run_python("""
+import jax, numpy as np
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
+
+def lowered():
+    jax.clear_caches()
+    mesh = AbstractMesh((2,), ("x",), (AxisType.Auto,))
+    x = jax.ShapeDtypeStruct((8, 4), "float32", sharding=NamedSharding(mesh, PartitionSpec("x")))
+    traced = jax.jit(jax.lax.ragged_dot).trace(x, np.ones((2, 4, 4), "f"), np.int32([3, 5]))
+    return [traced.lower(lowering_platforms=(p,)).as_text() for p in ("cpu", "cuda", "tpu")]
+
+before = lowered()
+import te_jax
+with te_jax.config.enforce_v2_grouped_gemm(True):
+    assert lowered() == before
+""")
+    assert result.returncode == 0, result.stderr
+    assert te.explain(step, X, W, DY).calls == ()
+
+
+@pytest.mark.parametrize("kind", ["auto", "shard_map"])
+def test_sharded_weights_are_not_gathered(kind, replaced):
+    mesh = jax.make_mesh((8,), ("n",), (AxisType.Auto,), devices=jax.devices("cpu"))
+    specs = P(), P(None, None, "n"), P(None, "n")
+    function = step
+    if kind == "shard_map":
+        function = jax.shard_map(step, mesh=mesh, in_specs=specs, out_specs=[specs[2], *specs[:2]])
+    args = jax.device_put((X, W, DY), tuple(NamedSharding(mesh, spec) for spec in specs))
+    compiled = jax.jit(function).lower(*args).compile()
+    assert compiled.as_text().count('custom_call_target="te_') == 3
+    assert "all-gather" not in compiled.as_text()
+    assert_exact(compiled(*args), EXPECTED)

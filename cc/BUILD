@@ -13,6 +13,7 @@ cc_library(
         "//cc/base",
         "//cc/ffi:grouped_gemm_cpu",
         "//cc/ffi:support",
+        "//cc/ffi/ep",
         "//cc/ffi/routing",
         "//third_party:pybind11",
     ] + if_cuda(["//cc/ffi:grouped_gemm_cuda"]),

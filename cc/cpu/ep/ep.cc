@@ -1,0 +1,63 @@
+#include "cc/cpu/ep/ep.h"
+
+#include <cstdint>
+#include <cstring>
+
+namespace te_jax::ep {
+namespace {
+
+constexpr int64_t kBytesPerTask = 1 << 18;
+
+void CountFor(const Count& count, int32_t receiver) {
+  Load total = {};
+  for (int32_t token = 0; token < count.slots.tokens; ++token) {
+    total = total + count.slots.LoadOf(token, receiver);
+  }
+  count.loads[receiver] = total;
+}
+
+void MakePlan(const Plan& plan) {
+  const int32_t ranks = plan.slots.ranks;
+  for (int32_t receiver = 0; receiver < ranks; ++receiver) plan.PlanReceiver(receiver);
+  for (int32_t sender = 0; sender < ranks; ++sender) plan.PlanSender(sender);
+  for (int32_t receiver = 0; receiver < ranks; ++receiver) {
+    const int32_t room = plan.Room(receiver);
+    Load before = {};
+    for (int32_t token = 0; token < plan.slots.tokens; ++token) {
+      plan.PlaceToken(token, receiver, before, room);
+      before = before + plan.slots.LoadOf(token, receiver);
+    }
+  }
+}
+
+void PackRow(const Pack& pack, int64_t i) {
+  const int64_t source = pack.Source(i);
+  if (source < 0) return;
+  for (int32_t copy = 0; copy < pack.copies; ++copy) {
+    const int64_t target = pack.Target(i, copy);
+    if (target < 0) continue;
+    std::memcpy(static_cast<char*>(pack.out) + target * pack.row_bytes,
+                static_cast<const char*>(pack.in) + source * pack.row_bytes, pack.row_bytes);
+  }
+}
+
+}  // namespace
+
+cpu::Tasks Split(const Count& count) {
+  return {count.slots.ranks, [count](int64_t receiver) { CountFor(count, receiver); }};
+}
+
+cpu::Tasks Split(const Plan& plan) {
+  return {1, [plan](int64_t) { MakePlan(plan); }};
+}
+
+cpu::Tasks Split(const Pack& pack) {
+  if (pack.row_bytes == 0) return {};
+  const int64_t rows = CeilDiv(kBytesPerTask, pack.row_bytes * pack.copies);
+  return {CeilDiv<int64_t>(pack.count, rows), [pack, rows](int64_t task) {
+            const int64_t end = Min<int64_t>((task + 1) * rows, pack.count);
+            for (int64_t i = task * rows; i < end; ++i) PackRow(pack, i);
+          }};
+}
+
+}  // namespace te_jax::ep

@@ -1,0 +1,131 @@
+"""Runs a rank's experts in buffers of a fixed capacity, in as many rounds as its rows need.
+
+A round is a window of the rows sorted by expert. The first lies outside the loop, where it can
+overlap communication, and is the only one that saves its pre-activations. Later rounds add to the
+results in place, and compute their pre-activations again for the backward pass. Ranks need
+different numbers of rounds, so a round holds no collective.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from te_jax._src.backends.ep_layout import Layout
+from te_jax._src.base.plan import Plan
+from te_jax._src.ops.ep_delivery import Delivery
+from te_jax._src.ops.expert_passes import (
+    ExpertParams,
+    ExpertsSpec,
+    experts_backward,
+    experts_forward,
+)
+from te_jax._src.primitives.ep_rounds import count_rounds
+from te_jax._src.primitives.permute import sort_slots
+from te_jax._src.primitives.primitive import vary_alike
+
+T = TypeVar("T")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Chunk:
+    x: jax.Array
+    weights: jax.Array
+    order: Plan
+    layout: Layout = dataclasses.field(metadata={"static": True})
+
+    def inputs(self, params: ExpertParams, number: Any) -> tuple[Any, ...]:
+        """The leading arguments of both passes, for a round."""
+        capacity = self.layout.capacity
+        return self.x, self.weights, params, self.order.window(number * capacity, capacity)
+
+
+def experts_in_rounds(
+    deliveries: Sequence[Delivery], params: ExpertParams, spec: ExpertsSpec
+) -> list[jax.Array]:
+    """For each delivery, [N, H]: every row's weighted sum over this rank's experts."""
+    chunks = [
+        _Chunk(
+            delivery.x,
+            delivery.weights,
+            sort_slots(delivery.expert_ids, delivery.layout.experts_per_rank, call=spec.call),
+            delivery.layout,
+        )
+        for delivery in deliveries
+    ]
+    leaves, structure = jax.tree.flatten((chunks, params))
+    # JAX differentiates a caller's own activation, which may close over parameters of its own.
+    run = _inference if callable(spec.activation) else _with_fused_gradient
+    return run(spec, *structure.unflatten(vary_alike(*leaves)))
+
+
+def _chunk_forward(
+    spec: ExpertsSpec, chunk: _Chunk, params: ExpertParams, keep: bool
+) -> tuple[jax.Array, Any]:
+    def add_round(number: jax.Array, y: jax.Array) -> jax.Array:
+        return experts_forward(*chunk.inputs(params, number), spec, y, keep_preactivation=False)[0]
+
+    y, preactivation = experts_forward(*chunk.inputs(params, 0), spec, keep_preactivation=keep)
+    return _later_rounds(add_round, y, chunk, spec), preactivation
+
+
+def _chunk_backward(
+    spec: ExpertsSpec,
+    chunk: _Chunk,
+    params: ExpertParams,
+    preactivation: jax.Array,
+    dy: jax.Array,
+    dparams: ExpertParams | None,
+) -> tuple[jax.Array, jax.Array, ExpertParams]:
+    def add_round(number: jax.Array, gradients: Any) -> Any:
+        inputs = chunk.inputs(params, number)
+        _, preactivation = experts_forward(*inputs, spec.backward())
+        return experts_backward(*inputs, spec, preactivation, dy, gradients)
+
+    first = chunk.inputs(params, 0)
+    gradients = experts_backward(*first, spec, preactivation, dy, (None, None, dparams))
+    return _later_rounds(add_round, gradients, chunk, spec.backward())
+
+
+def _later_rounds(
+    add_round: Callable[[jax.Array, T], T], total: T, chunk: _Chunk, spec: ExpertsSpec
+) -> T:
+    if chunk.layout.max_rounds == 1:
+        return total
+    rounds = count_rounds(chunk.order.group_sizes, chunk.layout, spec.call)
+    if not callable(spec.activation):
+        return jax.lax.fori_loop(jnp.int32(1), rounds, add_round, total)
+
+    # JAX can differentiate only a loop of a fixed length.
+    @jax.checkpoint
+    def add_if_needed(number: jax.Array, total: T) -> T:
+        return jax.lax.cond(number < rounds, add_round, lambda _, total: total, number, total)
+
+    return jax.lax.fori_loop(1, chunk.layout.max_rounds, add_if_needed, total)
+
+
+def _inference(spec: ExpertsSpec, chunks: list[_Chunk], params: ExpertParams) -> list[jax.Array]:
+    return [_chunk_forward(spec, chunk, params, keep=False)[0] for chunk in chunks]
+
+
+def _forward(spec: ExpertsSpec, chunks: list[_Chunk], params: ExpertParams) -> tuple[Any, Any]:
+    ys, kept = zip(
+        *(_chunk_forward(spec, chunk, params, keep=True) for chunk in chunks), strict=True
+    )
+    return list(ys), (chunks, params, kept)
+
+
+def _backward(spec: ExpertsSpec, saved: Any, dys: list[jax.Array]) -> tuple[Any, Any]:
+    chunks, params, kept = saved
+    dchunks, dparams = [], None
+    for chunk, preactivation, dy in zip(chunks, kept, dys, strict=True):
+        dx, dweights, dparams = _chunk_backward(spec, chunk, params, preactivation, dy, dparams)
+        dchunks.append(dataclasses.replace(chunk, x=dx, weights=dweights, order=None))
+    return dchunks, dparams
+
+
+_with_fused_gradient = jax.custom_vjp(_inference, nondiff_argnums=(0,))
+_with_fused_gradient.defvjp(_forward, _backward)

@@ -1,7 +1,7 @@
 """Local copies of the modules that Bazel itself depends on, so that no registry is needed.
 
 `platforms` is the real module, which the Bazel binary carries. Bazel 7 has the C++ and Python
-rules built in, so rules_cc and rules_python only forward to them. The rest are never loaded.
+rules built in, so rules_cc and rules_python only forward to them. The rest do nothing.
 """
 
 import zipfile
@@ -28,6 +28,7 @@ py_runtime_pair = rule(_pair_impl, attrs = {"py3_runtime": attr.label()})
 _FILES = {
     "bazel_skylib/bzl_library.bzl": "def bzl_library(**kwargs):\n    pass\n",
     "platforms/MODULE.bazel": """module(name = "platforms")
+bazel_dep(name = "rules_license")
 use_repo(use_extension("//host:extension.bzl", "host_platform"), "host_platform")
 """,
     "rules_cc/cc/built_in.bzl": "built_in = struct(CcInfo = CcInfo, cc_common = cc_common)\n",
@@ -36,6 +37,9 @@ use_repo(use_extension("//host:extension.bzl", "host_platform"), "host_platform"
     "rules_cc/cc/defs.bzl": _forward(
         "cc_binary", "cc_import", "cc_library", "cc_test", "cc_toolchain", "cc_toolchain_suite"
     ),
+    "rules_license/rules/license.bzl": """def license(name, **kwargs):
+    native.filegroup(name = name, applicable_licenses = [])
+""",
     "rules_python/python/defs.bzl": _forward("py_binary", "py_library", "py_runtime", "py_test")
     + _RUNTIME_PAIR,
 }
@@ -51,7 +55,7 @@ _MODULES = [
     "rules_python",
     "zlib",
 ]
-_WORKSPACE_REPOSITORIES = ["bazel_skylib", "rules_cc", "rules_python"]
+_WORKSPACE_REPOSITORIES = ["bazel_skylib", "rules_cc", "rules_license", "rules_python"]
 
 
 def write(folder: Path, bazel: Path) -> None:

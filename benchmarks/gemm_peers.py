@@ -115,13 +115,13 @@ def _ragged_dot(replaced: bool) -> JaxPeer:
     return JaxPeer(_by_autodiff(jax.lax.ragged_dot), lambda: te.config.replace_ragged_dot(replaced))
 
 
-BASELINE = "dense"
+BASELINE = "dense"  # The column of whichever ungrouped peer the others are compared with.
 
 PEERS: dict[str, Peer] = {
-    BASELINE: JaxPeer(_dense, grouped=False),
     "te_jax": JaxPeer(_by_autodiff(te.grouped_gemm)),
     **{f"te_jax:{name}": _forced(name) for name in ("v2", "v2_portable", "v1", "cpu", "reference")},
     "torch": TorchPeer(_torch_grouped_mm),
+    "xla_dense": JaxPeer(_dense, grouped=False),
     "torch_dense": TorchPeer(_dense, grouped=False),
     "pallas": JaxPeer(_pallas),
     "ragged_dot": _ragged_dot(replaced=False),
@@ -133,12 +133,25 @@ def is_ours(name: str) -> bool:
     return name.startswith("te_jax")
 
 
+def _torch_has_the_gpu() -> bool:
+    if jax.default_backend() != "gpu" or not importlib.util.find_spec("torch"):
+        return False
+    import torch
+
+    return torch.cuda.is_available()
+
+
+def default_baseline() -> str:
+    """Both are cuBLAS on a GPU, but XLA needs seconds a shape to find its fastest kernel."""
+    return "torch_dense" if _torch_has_the_gpu() else "xla_dense"
+
+
 def default_peers() -> list[str]:
     """te_jax and its rivals on this machine."""
     device = jax.devices()[0]
     if device.platform == "cpu":
         return ["te_jax", "ragged_dot"]
-    torch = ["torch"] if importlib.util.find_spec("torch") else []
+    torch = ["torch"] if _torch_has_the_gpu() else []
     return ["te_jax", *torch, *(["pallas"] if device.compute_capability == "9.0" else [])]
 
 

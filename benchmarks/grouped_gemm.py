@@ -10,16 +10,16 @@ import os
 import pathlib
 import shlex
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 from tqdm import tqdm
 
-from benchmarks import gemm_data, gemm_report, timing
+from benchmarks import gemm_data, gemm_peers, gemm_report, timing
 from benchmarks.gemm_cases import FORWARD, INPUT_GRAD, SUITES, WEIGHT_GRAD, Case
 from benchmarks.gemm_data import Operands
-from benchmarks.gemm_peers import BASELINE, PEERS, JaxPeer, as_jax, default_peers, is_ours
+from benchmarks.gemm_peers import BASELINE, PEERS, JaxPeer, Peer
 from benchmarks.gemm_report import Cell, Result
 
 # What a rival raises for a shape, dtype or GPU that it does not support.
@@ -29,7 +29,7 @@ _REFUSALS = (ValueError, RuntimeError)
 class Benchmark:
     """Compiles every program up front, then runs one case at a time."""
 
-    def __init__(self, cells: Sequence[Cell], peers: Sequence[str]):
+    def __init__(self, cells: Sequence[Cell], peers: Mapping[str, Peer]):
         self._cells, self._peers = cells, peers
         self._failures: dict[Cell, dict[str, str]] = {cell: {} for cell in cells}
         self._key = jax.random.key(0)
@@ -39,11 +39,14 @@ class Benchmark:
                 make = functools.partial(gemm_data.make_operands, cell.case)
                 programs[cell.case] = jax.jit(make).lower(self._key)
             programs.update(self._lower(cell, *programs[cell.case].out_info))
-        self._programs = timing.compile_all(programs, timing.CUBLAS_ONLY)
-        if jax.default_backend() == "gpu":
-            for cell in cells:
-                if "__cublas" not in self._programs[cell, BASELINE].as_text():
-                    raise RuntimeError(f"XLA did not give {cell.case.name}'s baseline to cuBLAS.")
+        # XLA autotunes a dense product among cuBLAS's kernels, one at a time on an idle GPU.
+        dense_peers = [name for name, peer in peers.items() if not peer.grouped]
+        tuned = {
+            key: programs.pop(key).compile({"xla_gpu_enable_triton_gemm": False})
+            for key in itertools.product(cells, dense_peers)
+            if key in programs
+        }
+        self._programs = tuned | timing.compile_all(programs, timing.CUBLAS_ONLY)
 
     def _lower(
         self, cell: Cell, grouped: Operands, dense: Operands
@@ -53,8 +56,8 @@ class Benchmark:
         for product in cell.products:
             check = jax.jit(functools.partial(gemm_data.is_right, product))
             yield (cell.case, product), check.lower(grouped, shapes[product])
-        for name in self._peers:
-            if isinstance(peer := PEERS[name], JaxPeer):
+        for name, peer in self._peers.items():
+            if isinstance(peer, JaxPeer):
                 try:
                     yield (
                         (cell, name),
@@ -65,7 +68,7 @@ class Benchmark:
 
     def _excuse(self, cell: Cell, name: str, error: Exception) -> None:
         """A rival's failure is a note under the table. Ours ends the run."""
-        if is_ours(name) or name == BASELINE:
+        if gemm_peers.is_ours(name) or name == BASELINE:
             raise error
         self._failures[cell][name] = str(error).partition("\n")[0]
 
@@ -80,7 +83,7 @@ class Benchmark:
             for name in self._peers:
                 if name not in self._failures[cell]:
                     try:
-                        operands = grouped if PEERS[name].grouped else dense
+                        operands = grouped if self._peers[name].grouped else dense
                         candidates[name] = self._checked_candidate(cell, name, operands)
                     except _REFUSALS as error:
                         self._excuse(cell, name, error)
@@ -88,7 +91,7 @@ class Benchmark:
             yield Result(cell, timings, self._failures[cell])
 
     def _checked_candidate(self, cell: Cell, name: str, operands: Operands) -> timing.Candidate:
-        peer = PEERS[name]
+        peer = self._peers[name]
         if isinstance(peer, JaxPeer):
             candidate = timing.Candidate(self._programs[cell, name], (operands,))
         else:
@@ -97,7 +100,7 @@ class Benchmark:
             results = candidate.call(*candidate.args)
             candidate.wait(results)
             for product, result in zip(cell.products, results, strict=True):
-                if not self._programs[cell.case, product](operands, as_jax(result)):
+                if not self._programs[cell.case, product](operands, gemm_peers.as_jax(result)):
                     raise RuntimeError(f"{name} got {cell.case.name}'s {product} wrong")
         return candidate
 
@@ -119,7 +122,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     add_list("--suites", SUITES, "training, prefill and decode on a GPU, else cpu")
     add_list("--cases", (case.name for suite in suites for case in suite.cases), "the suites'")
     add_list("--tasks", (task for suite in suites for task in suite.tasks), "the suites'")
-    add_list("--peers", (name for name in PEERS if name != BASELINE), "te_jax and its rivals here")
+    add_list("--peers", PEERS, "te_jax and its rivals here")
     parser.add_argument("--runs", type=positive, default=3, help="report their median (default: 3)")
     parser.add_argument("--rounds", type=positive, default=9, help="turns in a run (default: 9)")
     parser.add_argument("--out", type=pathlib.Path, help="a folder for JSON, Markdown and charts")
@@ -141,7 +144,9 @@ def main(argv: Sequence[str]) -> None:
     # Leaves GPU memory for torch.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     args = parse_arguments(argv)
-    cells, peers = select_cells(args), [BASELINE, *dict.fromkeys(args.peers or default_peers())]
+    cells, baseline = select_cells(args), gemm_peers.default_baseline()
+    rivals = {name: PEERS[name] for name in args.peers or gemm_peers.default_peers()}
+    peers = [BASELINE, *rivals]
     if not cells:
         sys.exit("error: no case of these suites matches --cases and --tasks")
     # `bazel run` starts elsewhere, but a relative path should mean the caller's folder.
@@ -157,9 +162,9 @@ def main(argv: Sequence[str]) -> None:
             tqdm.write(text)
             sys.stdout.flush()
 
-    about = {**timing.environment(), "arguments": shlex.join(argv)}
+    about = {**timing.environment(), BASELINE: baseline, "arguments": shlex.join(argv)}
     show("; ".join(f"{name}: {value}" for name, value in about.items() if value))
-    measured = Benchmark(cells, peers).run(args.runs, args.rounds)
+    measured = Benchmark(cells, {BASELINE: PEERS[baseline], **rivals}).run(args.runs, args.rounds)
     progress = tqdm(measured, total=len(cells), unit="cell", leave=False, disable=None)
     suites: dict[str, list[Result]] = {}
     for suite, results in itertools.groupby(progress, lambda result: result.cell.suite):

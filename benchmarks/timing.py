@@ -22,6 +22,7 @@ import te_jax
 Key = TypeVar("Key")
 
 # Compiler options under which XLA hands each product to cuBLAS, and times nothing as it compiles.
+# cuBLAS's first guess can be twice too slow for a long reduction, so do not trust it as a baseline.
 CUBLAS_ONLY = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
 
 

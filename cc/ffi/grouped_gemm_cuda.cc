@@ -30,6 +30,16 @@ Status LaunchV2(const Problem& problem, AnyBuffer scratch, bool force_portable, 
   return portable::Launch(problem, scratch.untyped_data(), stream);
 }
 
+template <typename Problem>
+Status RunV1(const Problem& problem, bool allow_tf32, cudaStream_t stream,
+             ffi::ScratchAllocator& allocator) {
+  constexpr size_t kAlignment = 16;
+  const auto allocate = [&](int64_t bytes) {
+    return allocator.Allocate(bytes, kAlignment).value_or(nullptr);
+  };
+  return v1::Run(problem, {stream, allow_tf32, allocate});
+}
+
 ffi::Error GroupedGemmV2(AnyBuffer lhs, AnyBuffer rhs, AnyBuffer sizes, AnyBuffer offset,
                          AnyBuffer bias, Result<AnyBuffer> out, Result<AnyBuffer> scratch,
                          bool force_portable, int32_t sm_margin, cudaStream_t stream,
@@ -52,19 +62,19 @@ ffi::Error WeightGradV2(AnyBuffer lhs, AnyBuffer rhs, AnyBuffer sizes, AnyBuffer
 
 ffi::Error GroupedGemmV1(AnyBuffer lhs, AnyBuffer rhs, AnyBuffer sizes, AnyBuffer offset,
                          AnyBuffer bias, Result<AnyBuffer> out, bool allow_tf32,
-                         cudaStream_t stream, bool transpose_rhs) {
+                         cudaStream_t stream, ffi::ScratchAllocator allocator, bool transpose_rhs) {
   GroupedGemm problem;
   const Status status =
       DecodeGroupedGemm(lhs, rhs, sizes, offset, bias, *out, transpose_rhs, &problem);
-  return ToError(status.ok() ? v1::Run(problem, allow_tf32, stream) : status);
+  return ToError(status.ok() ? RunV1(problem, allow_tf32, stream, allocator) : status);
 }
 
 ffi::Error WeightGradV1(AnyBuffer lhs, AnyBuffer rhs, AnyBuffer sizes, AnyBuffer offset,
                         AnyBuffer initial, Result<AnyBuffer> out, bool allow_tf32,
-                        cudaStream_t stream) {
+                        cudaStream_t stream, ffi::ScratchAllocator allocator) {
   GroupedWeightGrad problem;
   const Status status = DecodeWeightGrad(lhs, rhs, sizes, offset, initial, *out, &problem);
-  return ToError(status.ok() ? v1::Run(problem, allow_tf32, stream) : status);
+  return ToError(status.ok() ? RunV1(problem, allow_tf32, stream, allocator) : status);
 }
 
 auto BindV2() {
@@ -76,7 +86,10 @@ auto BindV2() {
 }
 
 auto BindV1() {
-  return BindGroupedBuffers().Attr<bool>("allow_tf32").Ctx<ffi::PlatformStream<cudaStream_t>>();
+  return BindGroupedBuffers()
+      .Attr<bool>("allow_tf32")
+      .Ctx<ffi::PlatformStream<cudaStream_t>>()
+      .Ctx<ffi::ScratchAllocator>();
 }
 
 TE_REGISTER_HANDLER(te_grouped_gemm_v2, "CUDA", GroupedGemmV2, BindV2().Attr<bool>("transpose_rhs"),

@@ -3,11 +3,11 @@ load("//cuda:defs.bzl", "cuda_library")
 cuda_library(
     name = "v1",
     srcs = [
+        "add.cu",
+        "add.h",
         "cublas.cc",
         "cublas.h",
         "grouped_gemm.cc",
-        "repeat_row.cu",
-        "repeat_row.h",
     ],
     hdrs = ["grouped_gemm.h"],
     # Turing too, the oldest GPU that CUDA 13 supports.

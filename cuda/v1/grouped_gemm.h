@@ -2,6 +2,9 @@
 
 #include <cuda_runtime_api.h>
 
+#include <cstdint>
+#include <functional>
+
 #include "cc/base/grouped_gemm.h"
 #include "cc/base/status.h"
 
@@ -9,7 +12,14 @@
 // the sizes, so a CUDA graph cannot capture it.
 namespace te_jax::v1 {
 
-Status Run(const GroupedGemm& problem, bool allow_tf32, cudaStream_t stream);
-Status Run(const GroupedWeightGrad& problem, bool allow_tf32, cudaStream_t stream);
+struct Context {
+  cudaStream_t stream;
+  bool allow_tf32;
+  // Device memory for the work that this call puts on the stream, or null if there is no room.
+  std::function<void*(int64_t bytes)> allocate;
+};
+
+Status Run(const GroupedGemm& problem, const Context& context);
+Status Run(const GroupedWeightGrad& problem, const Context& context);
 
 }  // namespace te_jax::v1

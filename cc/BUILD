@@ -16,6 +16,9 @@ cc_library(
         "//cc/ffi/ep",
         "//cc/ffi/routing",
         "//third_party:pybind11",
-    ] + if_cuda(["//cc/ffi:grouped_gemm_cuda"]),
+    ] + if_cuda([
+        "//cc/ffi:grouped_gemm_cuda",
+        "//cc/ffi/experts",
+    ]),
     alwayslink = True,
 )

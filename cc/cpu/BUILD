@@ -15,6 +15,9 @@ _INSTRUCTION_SETS = {
         "-mavx512dq",
         "-mavx512f",
         "-mavx512vl",
+        # GCC 12 warns about its own intrinsics.
+        "-Wno-maybe-uninitialized",
+        "-Wno-uninitialized",
     ],
 }
 

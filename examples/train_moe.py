@@ -34,6 +34,8 @@ BALANCE_LOSS_WEIGHT = 0.01
 Z_LOSS_WEIGHT = 0.001
 SAMPLE_SIZE = 180
 SAMPLE_TEMPERATURE = 0.5
+# On a GPU, tuning XLA's own kernels for the dense products takes longer than the training.
+COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +67,7 @@ GPU_RECIPE = Recipe(
     layers=4,
     context=128,
     batch=64,
-    steps=400,
+    steps=300,
     learning_rate=2e-3,
     dtype="bfloat16",
 )
@@ -172,9 +174,10 @@ def train(model: Model, text: np.ndarray, recipe: Recipe, seed: int) -> tuple[Mo
         0.0, recipe.learning_rate, warmup_steps=recipe.steps // 20, decay_steps=recipe.steps
     )
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule, b2=0.95))
-    state = jax.jit(optimizer.init)(model)
+    state = optimizer.init(model)
+    shardings = jax.tree.map(lambda leaf: leaf.sharding, (model, state))
 
-    @functools.partial(jax.jit, donate_argnames=("model", "state"))
+    @functools.partial(jax.jit, donate_argnums=(0, 1), out_shardings=(*shardings, None))
     def step(
         model: Model, state: optax.OptState, windows: jax.Array
     ) -> tuple[Model, optax.OptState, History]:
@@ -190,7 +193,7 @@ def train(model: Model, text: np.ndarray, recipe: Recipe, seed: int) -> tuple[Mo
 
     batch = next_batch()
     print_backends(step, model, state, batch)
-    compiled_step = step.lower(model, state, batch).compile()
+    compiled_step = step.lower(model, state, batch).compile(COMPILER_OPTIONS)
 
     records = []
     start = time.perf_counter()
@@ -206,7 +209,7 @@ def train(model: Model, text: np.ndarray, recipe: Recipe, seed: int) -> tuple[Mo
     return model, History(*map(np.stack, zip(*jax.device_get(records), strict=True)))
 
 
-@functools.partial(jax.jit, static_argnames="recipe")
+@functools.partial(jax.jit, static_argnames="recipe", compiler_options=COMPILER_OPTIONS)
 def continue_text(model: Model, prompts: jax.Array, key: jax.Array, recipe: Recipe) -> jax.Array:
     """Samples the bytes [B,SAMPLE_SIZE] that might follow prompts [B,S]."""
 

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+
+#include "cc/base/experts.h"
+#include "cc/base/grouped_gemm.h"
+#include "cc/base/host_device.h"
+
+namespace te_jax {
+
+// Block-scaled e4m3: an element stands for its value times its block's scale. A block is 128
+// elements along the reduction, of one row of activations or of 128 columns of weights.
+inline constexpr int kFp8Block = 128;
+// The reduction is contiguous, and padded with zeros to a multiple of this for TMA.
+inline constexpr int kFp8Alignment = 16;
+
+// The scale that takes a block's largest magnitude to e4m3's. It stays invertible for a block of
+// zeros, and NaN passes through.
+TE_HOST_DEVICE float Fp8Scale(float largest) {
+  constexpr float kTiny = 0x1p-100f, kLargestFp8 = 448;
+  return (largest < kTiny ? kTiny : largest) * (1 / kLargestFp8);
+}
+
+struct Fp8Scales {
+  const float* rows;     // [ceil(K / 128), M]
+  const float* weights;  // [G, ceil(N / 128), ceil(K / 128)]; a gate and an up half start afresh.
+};
+
+// `product` has e4m3 operands and `transpose_rhs`; its `in_type` is not used.
+struct Fp8GroupedGemm {
+  GroupedGemm product;
+  Fp8Scales scales;
+};
+
+// In `up`, x is e4m3 with a row for each sorted row, wi is e4m3 [E, W, H], and act is e4m3.
+struct Fp8ExpertsUp {
+  ExpertsUp up;
+  Fp8Scales scales;
+  float* act_scales;  // [ceil(F / 128), R]
+};
+
+}  // namespace te_jax

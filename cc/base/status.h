@@ -11,7 +11,9 @@ class [[nodiscard]] Status {
   enum class Code { kOk, kInvalidArgument, kInternal };
 
   static Status Ok() { return {Code::kOk, {}}; }
-  static Status InvalidArgument(std::string why) { return {Code::kInvalidArgument, std::move(why)}; }
+  static Status InvalidArgument(std::string why) {
+    return {Code::kInvalidArgument, std::move(why)};
+  }
   static Status Internal(std::string why) { return {Code::kInternal, std::move(why)}; }
 
   bool ok() const { return code_ == Code::kOk; }
@@ -27,7 +29,7 @@ class [[nodiscard]] Status {
 
 }  // namespace te_jax
 
-#define TE_RETURN_IF_ERROR(expression)                                   \
-  do {                                                                   \
+#define TE_RETURN_IF_ERROR(expression)                                          \
+  do {                                                                          \
     if (::te_jax::Status status_ = (expression); !status_.ok()) return status_; \
   } while (false)

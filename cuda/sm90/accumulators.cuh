@@ -104,16 +104,16 @@ class ChunkSender {
   }
 
   __device__ __forceinline__ void Write(const Packed& packed) {
-    Vector* vectors = shared_.ChunkAt(position_).vectors;
+    Chunk& chunk = shared_.ChunkAt(position_);
 #pragma unroll
     for (int move = 0; move < 4; ++move) {
       const int strip = Accumulators<kSplit>::Strip(warp_, move / kMovesPerStrip);
       const int row = move % kMovesPerStrip * 16 + Lane() / 16 * 8 + Lane() % 8;
-      const int vector = strip * 8 + Swizzle(Lane(), warp_ % 4 * 2 + Lane() / 8 % 2);
+      const int vector = Swizzle(Lane(), warp_ % 4 * 2 + Lane() / 8 % 2);
       const uint32_t* p = packed[move];
       cute::SM90_U16x8_STSM_T::copy(
           p[0], p[1], p[2], p[3],
-          reinterpret_cast<cute::uint128_t&>(vectors[row * G::kRowVectors + vector]));
+          reinterpret_cast<cute::uint128_t&>(chunk.rows[strip * G::kChunkRows + row][vector]));
     }
     ArriveForWarp(shared_.chunks.Full(position_++));
   }
@@ -136,10 +136,13 @@ class ChunkReceiver {
   __device__ void Acquire() { shared_.chunks.WaitFull(position_); }
   __device__ void Release() { ArriveForWarp(shared_.chunks.Empty(position_++)); }
 
-  // Reads from row `row + 8 * octets`. The swizzle repeats, so a constant `octets` is free.
-  __device__ Vector Read(int row, int vector, int octets = 0) const {
-    const Vector* from = shared_.ChunkAt(position_).vectors + row * G::kRowVectors;
-    return (from + Swizzle(row, vector))[8 * octets * G::kRowVectors];
+  __device__ const void* Strip(int strip) const {
+    return shared_.ChunkAt(position_).rows[strip * G::kChunkRows];
+  }
+
+  __device__ Vector Read(int row, int vector) const {
+    return shared_.ChunkAt(position_)
+        .rows[vector / 8 * G::kChunkRows + row][Swizzle(row, vector % 8)];
   }
 
  private:

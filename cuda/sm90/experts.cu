@@ -22,7 +22,8 @@ Status LaunchGathered(const Problem& problem, const void* tokens, const void* we
     product.columns.cache_hint = Hint("TUNE_COLUMNS");
     product.epilogue.problem = problem;
     product.strips = strips;
-    product.schedule = {int32_t(problem.hidden_size), strips.Tiles(), Tune("TUNE_BAND", 8)};
+    product.schedule = ProductSchedule::For(problem.hidden_size, strips.Tiles());
+    product.schedule.band = Tune("TUNE_BAND", product.schedule.band);
     product.plan = static_cast<Plan*>(scratch);
     TE_RETURN_IF_ERROR(
         PlanProduct(problem.groups, product.schedule, UnusedRows::kSkip, product.plan, stream));

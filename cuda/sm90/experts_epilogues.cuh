@@ -16,7 +16,7 @@ template <typename Derived>
 struct ActivationEpilogue {
   using G = Geometry<Split::kRows>;
   using Receiver = ChunkReceiver<Split::kRows>;
-  static_assert(G::kChunkRows == kWarpSize && G::kRowVectors == kWarpSize);
+  static_assert(G::kChunkRows == kWarpSize && G::kStrips * kBlockSize == kWarpSize * kVectorSize);
   static constexpr int kRowsPerWarp = G::kChunkRows / Roles<true>::kEpilogueWarps;
 
   __device__ bool Finish(const Share&, int, Accumulators<Split::kRows>&) const { return true; }
@@ -79,7 +79,8 @@ struct UpEpilogue : ActivationEpilogue<UpEpilogue<T>> {
           Vector packed = receiver.Read(row % Base::G::kChunkRows, half * kRowLanes + own);
           if (affine) packed = Affine(packed, __shfl_sync(kAllLanes, weights, index), bias[half]);
           if (problem.pre && row < rows) {
-            __stcs(static_cast<Vector*>(problem.pre) + (sorted_row * kHalves + half) * vectors + vector,
+            __stcs(static_cast<Vector*>(problem.pre) + (sorted_row * kHalves + half) * vectors +
+                       vector,
                    packed);
           }
           pre[half] = Widen<T>(packed);
@@ -89,7 +90,8 @@ struct UpEpilogue : ActivationEpilogue<UpEpilogue<T>> {
         for (int i = 0; i < kVectorSize; ++i) {
           act[i] = Activate<kActivation>(pre[0][i], pre[kHalves - 1][i]).value;
         }
-        if (row < rows) static_cast<Vector*>(problem.act)[sorted_row * vectors + vector] = Narrow<T>(act);
+        if (row < rows)
+          static_cast<Vector*>(problem.act)[sorted_row * vectors + vector] = Narrow<T>(act);
       }
       receiver.Release();
     }
@@ -125,9 +127,8 @@ struct DownGradEpilogue : ActivationEpilogue<DownGradEpilogue<T>> {
       return (int64_t{share.rows.begin + row} * kHalves + half) * vectors + vector;
     };
     const auto* pre = static_cast<const Vector*>(problem.pre);
-    const auto prefetch_chunk = [&](int chunk) {
-      // Each lane that starts a line of 128 bytes shares that line's rows with the next seven.
-      const int row = Base::RowOf(warp, chunk * Base::kRowsPerWarp + Lane() % 8);
+    const auto prefetch_row = [&](int index) {
+      const int row = Base::RowOf(warp, index);
 #pragma unroll
       for (int half = 0; half < kHalves; ++half) {
         if (row < rows) asm volatile("prefetch.global.L2 [%0];" ::"l"(pre + pre_index(row, half)));
@@ -142,17 +143,17 @@ struct DownGradEpilogue : ActivationEpilogue<DownGradEpilogue<T>> {
       }
     };
 
-    prefetch_chunk(0);
+    for (int index = 1; index < Base::kRowsPerWarp; ++index) prefetch_row(index);
     const float weights = Base::LoadWeights(problem.weights, problem.row_slots, share, warp);
     load_row(0);
     for (int chunk = 0; chunk < Base::G::Chunks(share); ++chunk) {
-      prefetch_chunk(chunk + 1);
       receiver.Acquire();
 #pragma unroll 1
       for (int pass = 0; pass < Base::kRowsPerWarp; ++pass) {
         const int index = chunk * Base::kRowsPerWarp + pass, row = Base::RowOf(warp, index);
         Floats gate = Widen<T>(next[0]), up = Widen<T>(next[kHalves - 1]);
         load_row(index + 1);
+        prefetch_row(index + Base::kRowsPerWarp);
         Floats g = Widen<T>(receiver.Read(row % Base::G::kChunkRows, Lane()));
         const float weight = __shfl_sync(kAllLanes, weights, index);
         float dot = 0;
@@ -172,7 +173,8 @@ struct DownGradEpilogue : ActivationEpilogue<DownGradEpilogue<T>> {
         if (kHalves == 2) dpre[pre_index(row, 1)] = Narrow<T>(up);
         static_cast<Vector*>(problem.weighted_act)[sorted_row * vectors + vector] = Narrow<T>(g);
         if (Lane() % kPartLanes == 0) {
-          problem.dweight_parts[int64_t{vector / kPartLanes} * problem.groups.rows + sorted_row] = dot;
+          problem.dweight_parts[int64_t{vector / kPartLanes} * problem.groups.rows + sorted_row] =
+              dot;
         }
       }
       receiver.Release();

@@ -10,7 +10,8 @@ Status Launch(const ExpertsWeightGrad& problem, void* scratch, int sm_margin, cu
   const GroupedWeightGrad& product = problem.product;
   const auto launch = [&](const auto& rows, const auto& columns) {
     return WithElementType(product.in_type, [&](auto element) {
-      return LaunchWeightGrad<decltype(element)>(product, rows, columns, scratch, sm_margin, stream);
+      return LaunchWeightGrad<decltype(element)>(product, rows, columns, scratch, sm_margin,
+                                                 stream);
     });
   };
   GatheredReduction tokens;

@@ -1,7 +1,5 @@
 #pragma once
 
-
-
 #include <cstdint>
 
 #include "cc/base/experts.h"
@@ -60,10 +58,8 @@ struct Tokens {
   // Copies into the `octet`-th octet from `target` on, or writes zeros there.
   __device__ __forceinline__ static void Copy(const Vector* from, bool wanted, uint32_t target,
                                               int octet) {
-#ifdef TUNE_NOCOPY
-return;
-#endif
-asm volatile( "{ .reg .pred skip; setp.eq.u32 skip, %2, 0; "
+    asm volatile(
+        "{ .reg .pred skip; setp.eq.u32 skip, %2, 0; "
         "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, skip; }" ::"r"(
             target + octet * 8 * kSwizzleBytes),
         "l"(from), "r"(uint32_t{wanted})
@@ -116,7 +112,7 @@ struct GatheredReduction : Tokens {
                                          Fill fill) const {
     const int first_vector = first_column / kVectorSize;
     const int vectors_left = row_vectors - first_vector - OwnVector();
-    
+
     const Range reduction = share.tile.reduction;
     int first_row = -share.LeadingZeros();
     const auto slot_ahead = [&](int steps) {
@@ -132,9 +128,10 @@ struct GatheredReduction : Tokens {
       slot = next_slot;
       next_slot = slot_ahead(2);
       fill([&](Block* to) {
-const uint32_t target = OwnTarget(to, warp);
+        const uint32_t target = OwnTarget(to, warp);
 #pragma unroll
-        for (int octet = 0; octet < kOctets; ++octet) { const bool in_group = first_row + 8 * octet + OwnRow(warp) >= 0;
+        for (int octet = 0; octet < kOctets; ++octet) {
+          const bool in_group = first_row + 8 * octet + OwnRow(warp) >= 0;
           Copy(addresses[octet], in_group && vectors_left > 0, target, octet);
           Copy(addresses[octet] + 8, in_group && vectors_left > 8, target, kOctets + octet);
         }

@@ -18,13 +18,13 @@ Status LaunchAs(const GroupedGemm& problem, Plan* plan, int sm_margin, cudaStrea
   TE_RETURN_IF_ERROR(product.columns.Init(problem.rhs, groups.count, problem.k, problem.n));
   product.rows.cache_hint = Hint("TUNE_ROWS");
   product.columns.cache_hint = Hint("TUNE_COLUMNS");
-  product.epilogue.out = problem.out;
-  product.epilogue.columns = problem.n;
-  product.epilogue.fp32 = problem.out_type == DType::kF32;
+  TE_RETURN_IF_ERROR(product.epilogue.template Init<product.kSplit>(problem.out, problem.out_type,
+                                                                    groups.rows, problem.n));
   product.epilogue.bias = problem.bias;
-  product.epilogue.tune_store = Tune("TUNE_STORE", 0);
+
   product.strips = Strips::Adjacent(problem.n);
-  product.schedule = {int32_t(problem.k), product.strips.Tiles(), Tune("TUNE_BAND", 8)};
+  product.schedule = ProductSchedule::For(problem.k, product.strips.Tiles());
+  product.schedule.band = Tune("TUNE_BAND", product.schedule.band);
   product.plan = plan;
   TE_RETURN_IF_ERROR(PlanProduct(groups, product.schedule, UnusedRows::kZero, plan, stream));
   return LaunchProduct(product, sm_margin, stream);

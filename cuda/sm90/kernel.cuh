@@ -220,8 +220,8 @@ Status LaunchProduct(const P& product, int sm_margin, cudaStream_t stream) {
   TE_RETURN_IF_CUDA_ERROR(cudaFuncSetAttribute(
       ProductKernel<P>, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)));
   const int clusters = Max(1, (device.sm_count - Max(0, sm_margin)) / kClusterSize);
-  return LaunchEarly(ProductKernel<P>, clusters * kClusterSize, P::Warps::kThreads, sizeof(Shared), stream,
-                     product);
+  return LaunchEarly(ProductKernel<P>, clusters * kClusterSize, P::Warps::kThreads, sizeof(Shared),
+                     stream, product);
 }
 
 }  // namespace te_jax::sm90

@@ -27,9 +27,9 @@ struct Roles {
   static constexpr int kThreads = (kFirstMathWarp + kMathWarps) * kWarpSize;
 
   // Registers a thread. Without gathering, the epilogue is in the loaders' warpgroup.
-  static constexpr int kLoaderRegisters = kGathers ? 56 : 88;
+  static constexpr int kLoaderRegisters = kGathers ? 56 : 72;
   static constexpr int kEpilogueRegisters = 72;
-  static constexpr int kMathRegisters = kGathers ? 192 : 208;
+  static constexpr int kMathRegisters = kGathers ? 192 : 216;
   // ptxas fits each instruction into the registers that a thread is launched with.
   static constexpr int kMaxWgmmaN = kGathers ? 128 : 256;
 };
@@ -103,7 +103,6 @@ struct Geometry {
   static constexpr int kHeightStep = kRowStep / kStripsPerWarpgroup;
   // The result leaves in up to four chunks of whole rows.
   static constexpr int kChunkRows = kMaxHeight / 4;
-  static constexpr int kRowVectors = kStrips * kBlockSize / kVectorSize;
 
   // The tile's strip that is the block's first.
   __device__ static int FirstStrip(const Share& share) {
@@ -117,8 +116,9 @@ struct Stage {
   Block blocks[6];
 };
 
-struct Chunk {
-  Vector vectors[1024];
+// Some rows of the result, strip after strip, swizzled as TMA stores them.
+struct alignas(1024) Chunk {
+  Vector rows[128][kSwizzleBytes / sizeof(Vector)];
 };
 
 inline constexpr int kStages = 4;

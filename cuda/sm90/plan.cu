@@ -152,7 +152,11 @@ __global__ void __launch_bounds__(kBatch)
     }
     const int64_t late_rows = SumOverBlock(int64_t{late} * whole.rows.size).total;
     const int32_t partials = int64_t{kMaxPartialTiles} * (walker.end() - batch_begin) / all_rows;
-    Span pieced{0, 0, whole.group, whole.rows, whole.items - late,
+    Span pieced{0,
+                0,
+                whole.group,
+                whole.rows,
+                whole.items - late,
                 schedule.Pieces(whole.rows.size, late_rows, partials)};
     if (pieced.pieces > 1) {
       pieced.items = late * pieced.pieces;

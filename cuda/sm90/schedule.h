@@ -77,6 +77,12 @@ struct ProductSchedule {
   int32_t column_tiles;
   int32_t band;
 
+  // Tiles of different heights drift apart, so a band's rows should stay in L2 for their whole
+  // depth: 16 MiB of them. Fewer than three tiles would load the weights too often.
+  static ProductSchedule For(int32_t depth, int32_t column_tiles) {
+    return {depth, column_tiles, Max(3, Min(8, (1 << 15) / depth))};
+  }
+
   TE_HOST_DEVICE int32_t Items(int32_t rows) const {
     return CeilDiv(rows, kTileSize) * column_tiles;
   }
@@ -116,7 +122,8 @@ struct WeightGradSchedule {
 
   // Shares `partials` out in proportion to length. `late_rows` sums the rows of every late tile.
   TE_HOST_DEVICE static int32_t Pieces(int32_t rows, int64_t late_rows, int32_t partials) {
-    return Max<int64_t>(1, Min<int64_t>(int64_t{partials} * rows / late_rows, rows / kMinPieceRows));
+    return Max<int64_t>(1,
+                        Min<int64_t>(int64_t{partials} * rows / late_rows, rows / kMinPieceRows));
   }
 
   TE_HOST_DEVICE Tile TileOf(const Span& span, int32_t index) const {
@@ -142,7 +149,9 @@ struct Share {
 
   TE_HOST_DEVICE int32_t Blocks() const { return CeilDiv(tile.reduction.size, kBlockSize); }
   // A ragged reduction starts with its short block, which is padded with zeros in front.
-  TE_HOST_DEVICE int32_t LeadingZeros() const { return Blocks() * kBlockSize - tile.reduction.size; }
+  TE_HOST_DEVICE int32_t LeadingZeros() const {
+    return Blocks() * kBlockSize - tile.reduction.size;
+  }
 };
 
 template <Split kSplit>

@@ -1,27 +1,45 @@
 #pragma once
 
 #include <cstdint>
+#include <cute/arch/copy_sm90_tma.hpp>
 
 #include "cuda/sm90/accumulators.cuh"
 #include "cuda/sm90/constant.cuh"
 #include "cuda/sm90/pipeline.cuh"
+#include "cuda/sm90/tensor_map.h"
+#include "cuda/sm90/tune.h"
 
 // An epilogue has two parts. The math warps call `Finish` on the fp32 sums; if it returns true
 // they round the sums and send them in chunks, which the epilogue's warps take in `Drain`.
 namespace te_jax::sm90 {
 
-// Writes the product as it is. 16-bit results go through shared memory and leave in whole rows;
+// Writes the product as it is. 16-bit results go through shared memory and leave by TMA;
 // fp32 results and partial tiles leave straight from the registers.
 template <typename T, bool kWeightGrad>
 struct StoreEpilogue {
+  // The result as overlapping windows of a chunk's rows; window r ends just before row r. A store
+  // that starts inside a window is cut at its end, and so spares the next tile's rows.
+  CUtensorMap windows;
   void* out;
-  int64_t group_stride;  // In elements; 0 if the groups share one matrix.
+  int32_t group_rows;  // 0 if the groups share one matrix.
   int32_t columns;
   bool fp32;
   bool accumulate;   // Weight gradients only.
   float* partials;   // Weight gradients only.
   const void* bias;  // Products only: [G, columns] of the result's type, or null.
-  int tune_store;
+  uint64_t hint;
+
+  template <Split kSplit>
+  Status Init(void* result, DType type, int64_t rows, int64_t result_columns) {
+    out = result;
+    columns = result_columns;
+    fp32 = type == DType::kF32;
+    hint = Hint("TUNE_STORE", 1);
+    if (fp32) return Status::Ok();
+    constexpr int kRows = Geometry<kSplit>::kChunkRows;
+    const T* before_start = static_cast<T*>(result) - kRows * result_columns;
+    return EncodeTensorMap({before_start, rows + 1, kRows, columns, columns}, kRows, &windows);
+  }
 
   template <Split kSplit>
   __device__ __forceinline__ bool Finish(const Share& share, int warp,
@@ -45,44 +63,49 @@ struct StoreEpilogue {
   template <int kWarps, Split kSplit>
   __device__ __forceinline__ void Drain(const Share& share, int warp,
                                         ChunkReceiver<kSplit>& receiver) const {
-    constexpr int kThreads = kWarps * kWarpSize;
-    const uint32_t thread = uint32_t(warp) % kWarps * kWarpSize + Lane();
     if (share.Blocks() == 0) {
+      constexpr int kThreads = kWarps * kWarpSize;
+      const int thread = warp * kWarpSize + Lane();
       return fp32 ? WriteZeros<float, kSplit, kThreads>(share, thread)
                   : WriteZeros<T, kSplit, kThreads>(share, thread);
     }
     if (fp32 || (kWeightGrad && share.tile.partial != kNoPartial)) return;
 
     using G = Geometry<kSplit>;
-    constexpr int kRowsAtOnce = kThreads / G::kRowVectors;
-    constexpr int kPasses = G::kChunkRows / kRowsAtOnce;
-    const int first_row = thread / G::kRowVectors, vector = thread % G::kRowVectors;
-    const int column = G::FirstStrip(share) * kBlockSize + vector * kVectorSize;
-    int rows_left = column < ColumnsLeft(share) ? share.rows.size - first_row : 0;
-    T* to = Corner<T>(share) + int64_t{first_row} * columns + column;
-    for (int chunk = 0; chunk < G::Chunks(share); ++chunk) {
-      Vector values[kPasses];
+    static_assert(G::kStrips <= kWarps);
+    const int column = (G::FirstStrip(share) + warp) * kBlockSize;
+    const bool stores = warp < G::kStrips && column < ColumnsLeft(share) && Lane() == 0;
+    int row = FirstRow(share);
+    for (int left = share.rows.size; left > 0; left -= G::kChunkRows) {
+      const int rows = Min(left, G::kChunkRows);
+      row += rows;
       receiver.Acquire();
-#pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) {
-        values[pass] = receiver.Read(first_row + pass * kRowsAtOnce % 8, vector,
-                                     pass * kRowsAtOnce / 8);
+      if (stores) {
+        Store(receiver.Strip(warp), share.tile.column * kTileSize + column, G::kChunkRows - rows,
+              row);
       }
       receiver.Release();
-#pragma unroll
-      for (const Vector& value : values) {
-        if (rows_left > 0) {
-          if (tune_store == 0) __stcs(reinterpret_cast<Vector*>(to), value);
-else if (tune_store == 1) __stwt(reinterpret_cast<Vector*>(to), value);
-else if (tune_store == 2) asm volatile("st.global.L1::no_allocate.L2::cache_hint.v4.b32 [%0], {%1,%2,%3,%4}, %5;" :: "l"(to), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w), "l"(0x12F0000000000000ull));
-        }
-        rows_left -= kRowsAtOnce;
-        to += int64_t{kRowsAtOnce} * columns;
-      }
     }
   }
 
  private:
+  // Returns once shared memory has been read. Nothing here reads the result back, so it is the
+  // first thing that L2 should give up.
+  __device__ void Store(const void* from, int column, int row, int window) const {
+    cute::tma_store_fence();
+    asm volatile(
+        "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint "
+        "[%0, {%2, %3, %4}], [%1], %5;" ::"l"(&windows),
+        "r"(cute::cast_smem_ptr_to_uint(from)), "r"(column), "r"(row), "r"(window), "l"(hint)
+        : "memory");
+    cute::tma_store_arrive();
+    cute::tma_store_wait<0>();
+  }
+
+  __device__ int FirstRow(const Share& share) const {
+    return share.tile.group * group_rows + share.rows.begin;
+  }
+
   __device__ int ColumnsLeft(const Share& share) const {
     return columns - share.tile.column * kTileSize;
   }
@@ -90,8 +113,8 @@ else if (tune_store == 2) asm volatile("st.global.L1::no_allocate.L2::cache_hint
   // The result at the share's first row and the tile's first column.
   template <typename Out>
   __device__ Out* Corner(const Share& share) const {
-    return static_cast<Out*>(out) + share.tile.group * group_stride +
-           int64_t{share.rows.begin} * columns + share.tile.column * kTileSize;
+    return static_cast<Out*>(out) + int64_t{FirstRow(share)} * columns +
+           share.tile.column * kTileSize;
   }
 
   // Calls `visit(sum, element)` for each of the thread's sums that lies inside the result.

@@ -28,23 +28,20 @@ bool Supports(const GroupedGemm& p) {
 }
 
 bool Supports(const GroupedWeightGrad& p) {
-  return SupportsProduct(p.groups, p.k, p.n, p.in_type, {p.lhs, p.rhs, p.out});
+  return p.groups.count * p.k <= kMaxRows &&
+         SupportsProduct(p.groups, p.k, p.n, p.in_type, {p.lhs, p.rhs, p.out});
 }
 
 bool Supports(const ExpertsUp& p) {
-  return p.row_slots.tokens > 0 &&
-         SupportsProduct(p.groups, p.hidden_size, p.expert_size, p.type,
-                         {p.x, p.wi, p.bi, p.act, p.pre});
+  return p.row_slots.tokens > 0 && SupportsProduct(p.groups, p.hidden_size, p.expert_size, p.type,
+                                                   {p.x, p.wi, p.bi, p.act, p.pre});
 }
 
 bool Supports(const ExpertsDownGrad& p) {
-  return p.row_slots.tokens > 0 &&
-         SupportsProduct(p.groups, p.hidden_size, p.expert_size, p.type,
-                         {p.dy, p.wo, p.pre, p.dpre, p.weighted_act});
+  return p.row_slots.tokens > 0 && SupportsProduct(p.groups, p.hidden_size, p.expert_size, p.type,
+                                                   {p.dy, p.wo, p.pre, p.dpre, p.weighted_act});
 }
 
-bool Supports(const ExpertsWeightGrad& p) {
-  return p.row_slots.tokens > 0 && Supports(p.product);
-}
+bool Supports(const ExpertsWeightGrad& p) { return p.row_slots.tokens > 0 && Supports(p.product); }
 
 }  // namespace te_jax::sm90

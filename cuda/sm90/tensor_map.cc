@@ -2,7 +2,6 @@
 
 #include <cuda_runtime_api.h>
 
-#include <cstdlib>
 #include <string>
 
 namespace te_jax::sm90 {
@@ -33,7 +32,7 @@ Status EncodeTensorMap(const MatrixStack& stack, int box_rows, CUtensorMap* map)
   const CUresult result =
       encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<void*>(stack.data), sizes, strides,
              box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             getenv("TUNE_PROMO") ? CUtensorMapL2promotion(atoi(getenv("TUNE_PROMO"))) :
+
              CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result == CUDA_SUCCESS) return Status::Ok();
   return Status::Internal("cuTensorMapEncodeTiled failed with error " + std::to_string(result));

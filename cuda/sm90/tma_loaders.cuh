@@ -21,8 +21,8 @@ struct TensorMap {
     auto* barrier = reinterpret_cast<uint64_t*>(&full);
     if constexpr (kMulticast) {
       constexpr uint16_t kBothBlocks = 0b11;
-      cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, barrier, kBothBlocks, cache_hint, to, column, row,
-                                             matrix);
+      cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, barrier, kBothBlocks, cache_hint, to, column,
+                                             row, matrix);
     } else {
       cute::SM90_TMA_LOAD_3D::copy(&map, barrier, cache_hint, to, column, row, matrix);
     }
@@ -115,10 +115,7 @@ struct TransposedRowLoader : ReducedRows {
 struct RowLoader : TensorMap {
   static constexpr Major kMajor = Major::K;
   static constexpr bool kGathers = false;
-#ifndef TUNE_BOX
-#define TUNE_BOX 32
-#endif
-  static constexpr int kBoxRows = TUNE_BOX;
+  static constexpr int kBoxRows = 32;
 
   Status Init(const void* data, int64_t rows, int64_t columns) {
     return EncodeTensorMap({data, 1, rows, columns, rows * columns}, kBoxRows, &map);

@@ -14,15 +14,14 @@ template <typename T, typename Rows, typename Columns>
 Status LaunchWeightGrad(const GroupedWeightGrad& problem, const Rows& rows, const Columns& columns,
                         void* scratch, int sm_margin, cudaStream_t stream) {
   Product<T, WeightGradSchedule, Rows, Columns, StoreEpilogue<T, true>> product{rows, columns};
-  float* partials = static_cast<float*>(scratch) +
-                    GroupedGemmScratchBytes(problem.groups.count) / sizeof(float);
-  product.epilogue.out = problem.out;
-  product.epilogue.group_stride = problem.k * problem.n;
-  product.epilogue.columns = problem.n;
-  product.epilogue.fp32 = problem.out_type == DType::kF32;
+  float* partials =
+      static_cast<float*>(scratch) + GroupedGemmScratchBytes(problem.groups.count) / sizeof(float);
+  TE_RETURN_IF_ERROR(product.epilogue.template Init<product.kSplit>(
+      problem.out, problem.out_type, problem.groups.count * problem.k, problem.n));
+  product.epilogue.group_rows = problem.k;
   product.epilogue.accumulate = problem.accumulate;
   product.epilogue.partials = partials;
-  product.epilogue.tune_store = Tune("TUNE_STORE", 0);
+
   product.strips = Strips::Adjacent(problem.n);
   product.schedule = {int32_t(problem.k), product.strips.Tiles(), Tune("TUNE_BAND", 8)};
   product.plan = static_cast<Plan*>(scratch);

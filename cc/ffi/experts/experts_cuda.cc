@@ -30,7 +30,8 @@ struct Sorted {
     TE_RETURN_IF_ERROR(CheckBuffer(sizes, "group_sizes", ffi::S32, {kAnySize}));
     TE_RETURN_IF_ERROR(CheckAtMost(experts(), "the number of experts", kMaxGroups));
     TE_RETURN_IF_ERROR(CheckAtMost(rows(), "the number of rows", kMaxRows));
-    *groups = {static_cast<const int32_t*>(sizes.untyped_data()), nullptr, int32_t(experts()), int32_t(experts()), int32_t(rows())};
+    *groups = {static_cast<const int32_t*>(sizes.untyped_data()), nullptr, int32_t(experts()),
+               int32_t(experts()), int32_t(rows())};
     return Status::Ok();
   }
 };
@@ -74,18 +75,16 @@ Status Up(AnyBuffer x, AnyBuffer wi, AnyBuffer bi, AnyBuffer sizes, AnyBuffer sl
           Result<AnyBuffer> scratch, int32_t activation, int32_t top_k, int32_t sm_margin,
           cudaStream_t stream) {
   const Sorted sorted{sizes, slots, top_k};
-  ExpertsUp p{x.untyped_data(),
-              wi.untyped_data(),
-              OptionalData(bi),
-              static_cast<const float*>(OptionalData(input_weights)),
-              act->untyped_data(),
-              const_cast<void*>(OptionalData(*pre))};
+  ExpertsUp p{x.untyped_data(),    wi.untyped_data(),
+              OptionalData(bi),    static_cast<const float*>(OptionalData(input_weights)),
+              act->untyped_data(), const_cast<void*>(OptionalData(*pre))};
   int64_t width;
   TE_RETURN_IF_ERROR(DecodeActivationStage(x, *act, sorted, activation, &p, &width));
   const ffi::DataType type = x.element_type();
   TE_RETURN_IF_ERROR(CheckBuffer(wi, "wi", type, {sorted.experts(), p.hidden_size, width}));
   TE_RETURN_IF_ERROR(CheckOptional(bi, "bi", type, {sorted.experts(), width}));
-  TE_RETURN_IF_ERROR(CheckOptional(input_weights, "weights", ffi::F32, {p.row_slots.tokens, top_k}));
+  TE_RETURN_IF_ERROR(
+      CheckOptional(input_weights, "weights", ffi::F32, {p.row_slots.tokens, top_k}));
   TE_RETURN_IF_ERROR(CheckOptional(*pre, "the pre-activations", type, {sorted.rows(), width}));
   return Launch(p, *scratch, GroupedGemmScratchBytes(sorted.experts()), sm_margin, stream);
 }
@@ -122,8 +121,8 @@ Status WeightGrad(AnyBuffer lhs, AnyBuffer rhs, AnyBuffer sizes, AnyBuffer slots
   GroupedWeightGrad& p = problem.product;
   TE_RETURN_IF_ERROR(DecodeDType(lhs, "lhs", &p.in_type));
   TE_RETURN_IF_ERROR(CheckShape(lhs, "lhs", {gather_lhs ? kAnySize : sorted.rows(), kAnySize}));
-  TE_RETURN_IF_ERROR(
-      CheckBuffer(rhs, "rhs", lhs.element_type(), {gather_lhs ? sorted.rows() : kAnySize, kAnySize}));
+  TE_RETURN_IF_ERROR(CheckBuffer(rhs, "rhs", lhs.element_type(),
+                                 {gather_lhs ? sorted.rows() : kAnySize, kAnySize}));
   p.out_type = p.in_type;
   p.k = lhs.dimensions()[1];
   p.n = rhs.dimensions()[1];
@@ -136,8 +135,9 @@ Status WeightGrad(AnyBuffer lhs, AnyBuffer rhs, AnyBuffer sizes, AnyBuffer slots
   problem.gather_lhs = gather_lhs;
   TE_RETURN_IF_ERROR(
       sorted.Decode((gather_lhs ? lhs : rhs).dimensions()[0], &p.groups, &problem.row_slots));
-  return Launch(problem, *scratch, WeightGradScratchBytes(sorted.experts(), sorted.rows(), p.k, p.n),
-                sm_margin, stream);
+  return Launch(problem, *scratch,
+                WeightGradScratchBytes(sorted.experts(), sorted.rows(), p.k, p.n), sm_margin,
+                stream);
 }
 
 // Binds kArgs operands and kResults results.

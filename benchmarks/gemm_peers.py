@@ -115,7 +115,7 @@ def _ragged_dot(replaced: bool) -> JaxPeer:
     return JaxPeer(_by_autodiff(jax.lax.ragged_dot), lambda: te.config.replace_ragged_dot(replaced))
 
 
-BASELINE = "dense"  # The column of whichever ungrouped peer the others are compared with.
+BASELINE = "dense"  # The column of the fastest of `baselines()`.
 
 PEERS: dict[str, Peer] = {
     "te_jax": JaxPeer(_by_autodiff(te.grouped_gemm)),
@@ -141,9 +141,9 @@ def _torch_has_the_gpu() -> bool:
     return torch.cuda.is_available()
 
 
-def default_baseline() -> str:
-    """Both are cuBLAS on a GPU, but XLA needs seconds a shape to find its fastest kernel."""
-    return "torch_dense" if _torch_has_the_gpu() else "xla_dense"
+def baselines() -> list[str]:
+    """The dense products, of which each cell takes the fastest. On a GPU both are cuBLAS."""
+    return ["xla_dense", *(["torch_dense"] if _torch_has_the_gpu() else [])]
 
 
 def default_peers() -> list[str]:

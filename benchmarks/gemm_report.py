@@ -42,6 +42,7 @@ class Cell:
 @dataclasses.dataclass(frozen=True)
 class Result:
     cell: Cell
+    baseline: str  # The peer that stands as dense.
     timings: Mapping[str, Timing]
     failures: Mapping[str, str]  # Why a peer has no timing.
 
@@ -118,7 +119,7 @@ def write_json(results: Sequence[Result], about: Mapping[str, object], path: pat
             for peer, timing in result.timings.items()
         }
         case = {**dataclasses.asdict(cell.case), "load": cell.case.load.__name__}
-        outcome = {"peers": peers, "failures": result.failures}
+        outcome = {BASELINE: result.baseline, "peers": peers, "failures": result.failures}
         return {"suite": cell.suite, "case": case, "task": cell.task, **outcome}
 
     path.write_text(json.dumps({**about, "results": list(map(record, results))}, indent=1) + "\n")

@@ -10,7 +10,7 @@ import os
 import pathlib
 import shlex
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -19,7 +19,7 @@ from tqdm import tqdm
 from benchmarks import gemm_data, gemm_peers, gemm_report, timing
 from benchmarks.gemm_cases import FORWARD, INPUT_GRAD, SUITES, WEIGHT_GRAD, Case
 from benchmarks.gemm_data import Operands
-from benchmarks.gemm_peers import BASELINE, PEERS, JaxPeer, Peer
+from benchmarks.gemm_peers import BASELINE, PEERS, JaxPeer
 from benchmarks.gemm_report import Cell, Result
 
 # What a rival raises for a shape, dtype or GPU that it does not support.
@@ -29,8 +29,8 @@ _REFUSALS = (ValueError, RuntimeError)
 class Benchmark:
     """Compiles every program up front, then runs one case at a time."""
 
-    def __init__(self, cells: Sequence[Cell], peers: Mapping[str, Peer]):
-        self._cells, self._peers = cells, peers
+    def __init__(self, cells: Sequence[Cell], rivals: Sequence[str], baselines: Sequence[str]):
+        self._cells, self._rivals, self._baselines = cells, rivals, baselines
         self._failures: dict[Cell, dict[str, str]] = {cell: {} for cell in cells}
         self._key = jax.random.key(0)
         programs: dict[Any, jax.stages.Lowered] = {}
@@ -39,14 +39,14 @@ class Benchmark:
                 make = functools.partial(gemm_data.make_operands, cell.case)
                 programs[cell.case] = jax.jit(make).lower(self._key)
             programs.update(self._lower(cell, *programs[cell.case].out_info))
-        # XLA autotunes a dense product among cuBLAS's kernels, one at a time on an idle GPU.
-        dense_peers = [name for name, peer in peers.items() if not peer.grouped]
-        tuned = {
-            key: programs.pop(key).compile({"xla_gpu_enable_triton_gemm": False})
-            for key in itertools.product(cells, dense_peers)
-            if key in programs
-        }
-        self._programs = tuned | timing.compile_all(programs, timing.CUBLAS_ONLY)
+        self._programs = {}
+        if list(baselines) == ["xla_dense"]:
+            # With nothing to check it, XLA must search cuBLAS's kernels, which needs an idle GPU.
+            for key in itertools.product(cells, baselines):
+                self._programs[key] = programs.pop(key).compile(
+                    {"xla_gpu_enable_triton_gemm": False}
+                )
+        self._programs |= timing.compile_all(programs, timing.CUBLAS_ONLY)
 
     def _lower(
         self, cell: Cell, grouped: Operands, dense: Operands
@@ -56,8 +56,8 @@ class Benchmark:
         for product in cell.products:
             check = jax.jit(functools.partial(gemm_data.is_right, product))
             yield (cell.case, product), check.lower(grouped, shapes[product])
-        for name, peer in self._peers.items():
-            if isinstance(peer, JaxPeer):
+        for name in dict.fromkeys([*self._baselines, *self._rivals]):
+            if isinstance(peer := PEERS[name], JaxPeer):
                 try:
                     yield (
                         (cell, name),
@@ -68,7 +68,7 @@ class Benchmark:
 
     def _excuse(self, cell: Cell, name: str, error: Exception) -> None:
         """A rival's failure is a note under the table. Ours ends the run."""
-        if gemm_peers.is_ours(name) or name == BASELINE:
+        if gemm_peers.is_ours(name) or name in self._baselines:
             raise error
         self._failures[cell][name] = str(error).partition("\n")[0]
 
@@ -79,19 +79,24 @@ class Benchmark:
     def _run_case(self, case: Case, cells: list[Cell], runs: int, rounds: int) -> Iterator[Result]:
         grouped, dense = self._programs[case](self._key)
         for cell in cells:
-            candidates = {}
-            for name in self._peers:
+            baselines = {
+                name: self._checked_candidate(cell, name, dense) for name in self._baselines
+            }
+            trial = timing.measure(baselines, runs=1, rounds=min(rounds, 3))
+            fastest = min(trial, key=lambda name: trial[name].seconds)
+            candidates = {BASELINE: baselines[fastest]}
+            for name in self._rivals:
                 if name not in self._failures[cell]:
                     try:
-                        operands = grouped if self._peers[name].grouped else dense
+                        operands = grouped if PEERS[name].grouped else dense
                         candidates[name] = self._checked_candidate(cell, name, operands)
                     except _REFUSALS as error:
                         self._excuse(cell, name, error)
             timings = timing.measure(candidates, runs=runs, rounds=rounds)
-            yield Result(cell, timings, self._failures[cell])
+            yield Result(cell, fastest, timings, self._failures[cell])
 
     def _checked_candidate(self, cell: Cell, name: str, operands: Operands) -> timing.Candidate:
-        peer = self._peers[name]
+        peer = PEERS[name]
         if isinstance(peer, JaxPeer):
             candidate = timing.Candidate(self._programs[cell, name], (operands,))
         else:
@@ -144,8 +149,8 @@ def main(argv: Sequence[str]) -> None:
     # Leaves GPU memory for torch.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     args = parse_arguments(argv)
-    cells, baseline = select_cells(args), gemm_peers.default_baseline()
-    rivals = {name: PEERS[name] for name in args.peers or gemm_peers.default_peers()}
+    cells, baselines = select_cells(args), gemm_peers.baselines()
+    rivals = list(dict.fromkeys(args.peers or gemm_peers.default_peers()))
     peers = [BASELINE, *rivals]
     if not cells:
         sys.exit("error: no case of these suites matches --cases and --tasks")
@@ -162,9 +167,10 @@ def main(argv: Sequence[str]) -> None:
             tqdm.write(text)
             sys.stdout.flush()
 
-    about = {**timing.environment(), BASELINE: baseline, "arguments": shlex.join(argv)}
+    dense = f"the faster of {' and '.join(baselines)}" if baselines[1:] else baselines[0]
+    about = {**timing.environment(), BASELINE: dense, "arguments": shlex.join(argv)}
     show("; ".join(f"{name}: {value}" for name, value in about.items() if value))
-    measured = Benchmark(cells, {BASELINE: PEERS[baseline], **rivals}).run(args.runs, args.rounds)
+    measured = Benchmark(cells, rivals, baselines).run(args.runs, args.rounds)
     progress = tqdm(measured, total=len(cells), unit="cell", leave=False, disable=None)
     suites: dict[str, list[Result]] = {}
     for suite, results in itertools.groupby(progress, lambda result: result.cell.suite):

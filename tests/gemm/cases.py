@@ -107,18 +107,12 @@ class Case:
         return answers(*operands, self.sizes, self.offset, self.transpose_rhs)
 
 
-@functools.lru_cache(maxsize=1)  # Backends take turns on each case.
-def _operands_and_answers(case):
-    operands = case.operands()
-    return operands, case.answers(*operands)
-
-
 def check(case):
     """Checks the result and every gradient on the current backend, bit for bit."""
-    operands, expected = _operands_and_answers(case)
+    operands = case.operands()
     actual = case.run(*operands)
     assert actual["y"].dtype == (case.out_dtype or case.dtype)
-    assert_exact(actual, expected)
+    assert_exact(actual, case.answers(*operands))
 
 
 def assert_exact(actual, expected):

@@ -225,7 +225,6 @@ MANY_TILES = functools.partial(Case, 9000, 328, 1416)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", GPU_BACKENDS, indirect=True)
 @each(
     uneven=MANY_TILES(uneven(8900, 24), bias=True),
     dominant=MANY_TILES((3, 0, 8700, 1, 0, 255, 41), "float16", transpose_rhs=True),
@@ -239,8 +238,13 @@ MANY_TILES = functools.partial(Case, 9000, 328, 1416)
     decode_64=Case(64, 768, 520, uneven(64, 32), "float16", transpose_rhs=True),
     decode_512=Case(512, 520, 768, uneven(512, 32)),
 )
-def test_model_sized_problems(case, backend):
-    check(case)
+def test_model_sized_problems(case):
+    """One test for all backends, since the float64 answers take longest."""
+    operands, results = case.operands(), {}
+    for name in GPU_BACKENDS:
+        with te.config.grouped_gemm_backend(name):
+            results[name] = case.run(*operands)
+    assert_exact(results, dict.fromkeys(GPU_BACKENDS, case.answers(*operands)))
 
 
 @pytest.mark.gpu

@@ -111,6 +111,16 @@ with te_jax.config.enforce_v2_grouped_gemm(True):
     assert te.explain(step, X, W, DY).calls == ()
 
 
+def test_out_sharding_on_an_explicit_mesh(replaced):
+    mesh = jax.make_mesh((8,), ("n",), (AxisType.Explicit,), devices=jax.devices("cpu"))
+    function = jax.jit(lambda x, w: jax.lax.ragged_dot(x, w, SIZES, out_sharding=P(None, "n")))
+    with jax.set_mesh(mesh):
+        w = jax.device_put(W, P(None, None, "n"))
+        compiled = function.lower(X, w).compile()
+    assert "all-gather" not in compiled.as_text()
+    assert_exact(compiled(X, w), EXPECTED[0])
+
+
 @pytest.mark.parametrize("kind", ["auto", "shard_map"])
 def test_sharded_weights_are_not_gathered(kind, replaced):
     mesh = jax.make_mesh((8,), ("n",), (AxisType.Auto,), devices=jax.devices("cpu"))

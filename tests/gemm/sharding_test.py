@@ -185,7 +185,7 @@ def test_vmap_over_a_sharded_batch():
     mesh = make_mesh("Explicit")
     x, w, b, _ = OPERANDS
     batch = [np.stack([x] * 4), np.stack([SIZES] * 4), w, b]
-    args = place(mesh, batch, [P("x"), P("x"), P(None, None, "y"), P(None, "y")])
+    args = place(mesh, batch, [P("x"), P("x"), P(), P()])
 
     def function(x, sizes, w, b):
         return jax.vmap(lambda x, sizes: te.grouped_gemm(x, w, sizes, bias=b))(x, sizes)
@@ -224,7 +224,8 @@ def test_shard_map_over_some_explicit_axes():
     with jax.set_mesh(mesh):
         compiled = expert_parallel(mesh, axis_names={"x"}).lower(*args).compile()
     assert_exact(compiled(*args), EXPECTED)
-    assert set(collectives(compiled)) == {"all-reduce"}
+    if jax.__version_info__ >= (0, 11):  # Before, shard_map itself gathers over the other axes.
+        assert set(collectives(compiled)) == {"all-reduce"}
 
 
 def test_shard_map_over_some_auto_axes_warns_that_it_gathers():

@@ -2,6 +2,7 @@
 
 import pathlib
 import tempfile
+import warnings
 from typing import NamedTuple
 
 import jax
@@ -10,6 +11,7 @@ import jax
 class Launch(NamedTuple):
     kernel: str
     in_graph: bool
+    stream: str
 
 
 def compile_for_graphs(fn, *args):
@@ -29,16 +31,18 @@ def launches(compiled, *args):
             result = jax.block_until_ready(compiled(*args))
         (path,) = pathlib.Path(folder).rglob("*.xplane.pb")
         profile = jax.profiler.ProfileData.from_file(str(path))
-    events = [
-        (event.name, dict(event.stats))
-        for plane in profile.planes
-        if plane.name.startswith("/device:GPU")
-        for line in plane.lines
-        for event in line.events
-    ]
+    # jaxlib warns as it makes its iterator types, and aborts if the warning is an error.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        events = [
+            (event.name, line.name, dict(event.stats))
+            for plane in profile.planes
+            if plane.name.startswith("/device:GPU")
+            for line in plane.lines
+            for event in line.events
+        ]
     kernels = [
-        Launch(name, bool(stats.get("cuda_graph_id")))
-        for name, stats in events
+        Launch(name, bool(stats.get("cuda_graph_id")), stream)
+        for name, stream, stats in events
         if "kernel_details" in stats
     ]
     assert kernels, f"The profiler saw no kernel among {events}"

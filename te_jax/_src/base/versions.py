@@ -14,6 +14,7 @@ from jax._src import sharding_impls as _sharding_impls
 from jax._src import source_info_util as _source_info_util
 from jax._src import xla_metadata as _xla_metadata
 from jax._src.interpreters import mlir as _mlir
+from jax._src.interpreters import partial_eval as _partial_eval
 from jax._src.lax import lax as _lax
 from jax.experimental import compute_on as _public_compute_on
 
@@ -101,6 +102,11 @@ def with_program_mesh(ctx: Any, mesh: Any) -> Any:
         return ctx
     axis_context = dataclasses.replace(axis_context, abstract_mesh=mesh)
     return ctx.replace(module_context=ctx.module_context.replace(axis_context=axis_context))
+
+
+def register_dce_rule(primitive: Any, rule: Callable[[list[bool], Any], Any]) -> None:
+    """Registers `rule(used_results, equation)`. From 0.12, JAX passes more between the two."""
+    _partial_eval.dce_rules[primitive] = lambda used, *others: rule(used, others[-1])
 
 
 def registered_lowering(primitive: Any, platform: str) -> Any:

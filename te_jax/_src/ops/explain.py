@@ -76,7 +76,7 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> 
     if platform not in _PLATFORMS and platform not in backend.backends():
         raise ValueError(f"platform must be one of {', '.join(_PLATFORMS)}; got {platform!r}.")
     jaxpr = jax.make_jaxpr(fn)(*args).jaxpr
-    return Report(platform, tuple(_walk(jaxpr, platform, "compute")))
+    return Report(platform, tuple(_walk(jaxpr, platform, None)))
 
 
 def default_platform() -> str:
@@ -86,30 +86,32 @@ def default_platform() -> str:
     return platform
 
 
-def _walk(jaxpr: Any, outer_platform: str, outer_stream: str) -> Iterator[CallReport]:
+def _walk(jaxpr: Any, platform: str, outer_type: str | None) -> Iterator[CallReport]:
     for equation in jaxpr.eqns:
         with equation.ctx.manager:
-            compute_type = versions.current_compute_type() or equation.params.get("compute_type")
-        annotation = (equation.ctx.xla_metadata or {}).get("_xla_stream_annotation")
-        is_collective = compute_type == "gpu_stream:collective" or annotation == "collective"
-        platform = "cpu" if compute_type == "device_host" else outer_platform
-        stream = "collective" if is_collective else outer_stream
-
-        avals = [variable.aval for variable in equation.invars]
-        if isinstance(equation.primitive, Primitive):
-            with equation.ctx.manager:
-                choice = equation.primitive.choose(platform, avals, **equation.params)
-            yield _row(equation, equation.params["call"], choice, stream)
-        elif ragged_dot.is_replaced(equation):
-            call = Call.here("ragged_dot", equation.source_info)
-            with equation.ctx.manager:
-                choice = ragged_dot.choose(platform, avals, call, equation.params)
-            yield _row(equation, call, choice, stream)
+            own_type = versions.current_compute_type() or equation.params.get("compute_type")
+            compute_type = own_type or outer_type
+            with versions.annotations(compute_type, None):
+                chosen = _choose(equation, platform)
+        if chosen:
+            yield _row(equation, *chosen, compute_type)
         for inner in core.jaxprs_in_params(equation.params):
-            yield from _walk(inner, platform, stream)
+            yield from _walk(inner, platform, compute_type)
 
 
-def _row(equation: Any, call: Call, choice: Choice, stream: str) -> CallReport:
+def _choose(equation: Any, platform: str) -> tuple[Call, Choice] | None:
+    avals, params = [variable.aval for variable in equation.invars], equation.params
+    if isinstance(equation.primitive, Primitive):
+        return params["call"], equation.primitive.choose(platform, avals, **params)
+    if ragged_dot.is_replaced(equation):
+        call = Call.here("ragged_dot", equation.source_info)
+        return call, ragged_dot.choose(platform, avals, call, params)
+    return None
+
+
+def _row(equation: Any, call: Call, choice: Choice, compute_type: str | None) -> CallReport:
+    annotation = (equation.ctx.xla_metadata or {}).get("_xla_stream_annotation")
+    is_collective = compute_type == "gpu_stream:collective" or annotation == "collective"
     return CallReport(
         op=call.op,
         step=equation.primitive.name.removeprefix("te_"),
@@ -119,6 +121,6 @@ def _row(equation: Any, call: Call, choice: Choice, stream: str) -> CallReport:
         reason=choice.refusal or choice.reason,
         refused=choice.refusal is not None,
         graph_safe=choice.graph_safe,
-        stream=stream if choice.stream == "compute" else choice.stream,
+        stream="collective" if is_collective else choice.stream,
         source=call.source,
     )

@@ -1,13 +1,16 @@
 """What every te_jax primitive shares: result types, batching, lowering and a row in `explain`."""
 
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
+from jax.sharding import PartitionSpec
 
 from te_jax._src.backends.choice import Choice, Target, announce
 from te_jax._src.base import versions
@@ -71,17 +74,33 @@ class Primitive(core.Primitive):
         """Binds the primitive. `out_specs` is a tuple that overrides the inferred shardings."""
         mesh = mesh_of(map(jax.typeof, operands))
         primitive = self if mesh.empty or mesh.auto_axes else self._twin
-        return primitive.bind(*vary_alike(*operands), call=call, out_specs=out_specs, **params)
+        operands = tuple(vary_alike(*map(_summed, operands)))
+        if not any(spec.unreduced for spec in out_specs or ()):
+            return primitive.bind(*operands, call=call, out_specs=out_specs, **params)
+        # From JAX 0.12, an ordinary primitive can neither take nor return a pending sum.
+        plain = tuple(PartitionSpec(*spec.partitions) for spec in out_specs)
+        outputs = primitive.bind(*operands, call=call, out_specs=plain, **params)
+        return jax.reshard(outputs, [jax.NamedSharding(mesh, spec) for spec in out_specs])
 
     def choose(
         self, platform: str, avals_in: Sequence[Any], *, call: Call, out_specs: Any, **params: Any
     ) -> Choice:
-        """The backend for these operands. Lowering acts on it and `explain` prints it."""
+        """The backend in a program for `platform`. Lowering acts on it and `explain` prints it."""
         if (mesh := mesh_of(avals_in)).explicit_axes:
             avals_out = self._result_avals(*avals_in, call=call, out_specs=out_specs, **params)
             split = self._split_of(avals_in, avals_out, call=call, **params)
             avals_in = partitioning.shard_types(split, avals_in, avals_out, mesh)
-        return self._select(Target.of(platform, call.options), *avals_in, call=call, **params)
+        is_offloaded = platform != "cpu" and versions.current_compute_type() == "device_host"
+        target = Target.of("cpu" if is_offloaded else platform, call.options)
+        choice = self._select(target, *avals_in, call=call, **params)
+        if is_offloaded and choice.backend == "cpu" and not choice.refusal:
+            # An accelerator's plugin has its own registry of host handlers, and aborts on a miss.
+            refusal = (
+                f'under compute_on("device_host"), XLA cannot call CPU kernels from a {platform} '
+                "program. Set grouped_gemm_backend to reference there, or use the CPU as the device"
+            )
+            return dataclasses.replace(choice, refusal=refusal)
+        return choice
 
     def batch_sequentially(
         self, axis_data: Any, operands: Sequence[Any], dims: Sequence[int | None], **params: Any
@@ -91,8 +110,7 @@ class Primitive(core.Primitive):
             outputs = self(*operands, **params)
             return outputs, [None] * len(outputs)
         operands = [
-            x if d is None else jax.numpy.moveaxis(x, d, 0)
-            for x, d in zip(operands, dims, strict=True)
+            x if d is None else jnp.moveaxis(x, d, 0) for x, d in zip(operands, dims, strict=True)
         ]
 
         def loop(*operands: jax.Array) -> Sequence[jax.Array]:
@@ -132,7 +150,10 @@ class Primitive(core.Primitive):
     def _lower(
         self, platform: str | None, ctx: Any, *values: Any, out_specs: Any, **params: Any
     ) -> Any:
-        platform = platform or (ctx.platforms or ctx.module_context.platforms)[0]
+        if platform is None or versions.current_compute_type() == "device_host":
+            # JAX picks the CPU's rule for host offloading, whatever the program is for.
+            platforms = ctx.platforms or ctx.module_context.platforms
+            platform = next((p for p in platforms if p != "cpu"), "cpu")
         choice = self.choose(platform, ctx.avals_in, out_specs=out_specs, **params)
         announce(choice, params["call"])
 
@@ -170,6 +191,14 @@ def vary_alike(*arrays: Any) -> list[Any]:
         jax.lax.pcast(x, axes, to="varying") if axes else x
         for x, axes in zip(arrays, missing, strict=True)
     ]
+
+
+def _summed(array: Any) -> Any:
+    """Completes the sum that an unreduced sharding leaves pending."""
+    sharding = jax.typeof(array).sharding
+    if not sharding.spec.unreduced:
+        return array
+    return jax.reshard(array, sharding.update(spec=PartitionSpec(*sharding.spec.partitions)))
 
 
 def _varying_axes(avals: Sequence[Any]) -> frozenset[Any]:

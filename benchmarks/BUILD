@@ -1,4 +1,5 @@
 load("@rules_python//python:defs.bzl", "py_binary", "py_library")
+load("//cuda:defs.bzl", "NEEDS_CUDA")
 
 package(default_visibility = ["//tests:__subpackages__"])
 
@@ -23,4 +24,49 @@ py_binary(
     name = "grouped_gemm",
     srcs = ["grouped_gemm.py"],
     deps = [":grouped_gemm_lib"],
+)
+
+py_library(
+    name = "moe_layer_lib",
+    srcs = glob(["moe_*.py"]),
+    deps = [
+        ":timing",
+        "//te_jax",
+    ],
+)
+
+py_binary(
+    name = "moe_layer",
+    srcs = ["moe_layer.py"],
+    deps = [":moe_layer_lib"],
+)
+
+py_binary(
+    name = "ep_pack",
+    srcs = ["ep_pack.py"],
+    deps = [
+        ":timing",
+        "//te_jax",
+    ],
+)
+
+py_library(
+    name = "ep_memory_lib",
+    srcs = [
+        "ep_memory.py",
+        "virtual_h100.py",
+    ],
+    target_compatible_with = NEEDS_CUDA,
+    deps = [
+        ":timing",
+        "//te_jax",
+        "//third_party/pypi:gpu_compiler",
+    ],
+)
+
+py_binary(
+    name = "ep_memory",
+    srcs = ["ep_memory.py"],
+    env = {"JAX_PLATFORMS": "cpu"},
+    deps = [":ep_memory_lib"],
 )

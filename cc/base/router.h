@@ -47,7 +47,7 @@ class Router {
         share_(share),
         scores_(team.MakeRow(reinterpret_cast<float*>(Scratch(0)))),
         keys_(team.MakeRow(Scratch(1))),
-        group_keys_(team.MakeRow(Scratch(2))),
+        spare_keys_(team.MakeRow(Scratch(2))),
         counts_(team.MakeRow(RowOf(route.counts, share))),
         probabilities_(team.MakeRow(RowOf(route.probabilities, share))) {}
 
@@ -142,26 +142,44 @@ class Router {
       });
     }
     if (LimitsGroups()) CloseGroups();
+    team_.Each([&](int i, int32_t) { spare_keys_[i] = keys_[i]; });
+    if (ChooseIfDistinct()) return;
+    team_.Each([&](int i, int32_t) { keys_[i] = spare_keys_[i]; });
     for (int32_t slot = 0; slot < route_.top_k; ++slot) Take(keys_, slot);
   }
 
+  // Not tracking who holds each key halves the work. It fails, leaving `keys_` spoiled, on a tie.
+  TE_HOST_DEVICE bool ChooseIfDistinct() {
+    uint32_t best = 0;
+    for (int32_t slot = 0; slot < route_.top_k; ++slot) {
+      uint32_t own = 0;
+      team_.Each([&](int i, int32_t) { own = Max<uint32_t>(own, keys_[i]); });
+      best = team_.Max(own);
+      team_.Each([&](int i, int32_t) { keys_[i] = keys_[i] == best ? slot : keys_[i]; });
+    }
+    int32_t chosen = 0;
+    EachChosen([&](int, int32_t) { ++chosen; });
+    return team_.Sum(chosen) == route_.top_k && best > kClosed;
+  }
+
+  // Gives every expert its group's key, takes the best groups, and closes the others.
   TE_HOST_DEVICE void CloseGroups() {
     const int32_t size = route_.num_experts / route_.num_groups;
     const auto fill = [&](int32_t begin, uint32_t key) {
-      team_.Each(begin, begin + size, [&](int i, int32_t) { group_keys_[i] = key; });
+      team_.Each(begin, begin + size, [&](int i, int32_t) { spare_keys_[i] = key; });
     };
-    team_.Each([&](int i, int32_t) { group_keys_[i] = keys_[i]; });
+    team_.Each([&](int i, int32_t) { spare_keys_[i] = keys_[i]; });
     for (int32_t begin = 0; begin < route_.num_experts; begin += size) {
       float score = 0;
       for (int32_t n = 0; n < route_.top_per_group; ++n) {
-        score += ValueOf(Take(group_keys_, 0, begin, begin + size).key);
+        score += ValueOf(Take(spare_keys_, 0, begin, begin + size).key);
       }
       fill(begin, KeyOf(score));
     }
     for (int32_t n = 0; n < route_.top_groups; ++n) {
-      fill(Take(group_keys_, 0).expert, 0);  // Ties go to the first expert of the best group.
+      fill(Take(spare_keys_, 0).expert, 0);  // Ties go to the first expert of the best group.
     }
-    team_.Each([&](int i, int32_t) { keys_[i] = group_keys_[i] == 0 ? keys_[i] : kClosed; });
+    team_.Each([&](int i, int32_t) { keys_[i] = spare_keys_[i] == 0 ? keys_[i] : kClosed; });
   }
 
   // Finds the greatest key, of a range of experts if one is given, and replaces it with `mark`.
@@ -214,7 +232,7 @@ class Router {
   const float* logits_ = nullptr;
   Row<float> scores_;
   Row<uint32_t> keys_;
-  Row<uint32_t> group_keys_;
+  Row<uint32_t> spare_keys_;
   Row<int32_t> counts_;
   Row<float> probabilities_;
   float squared_lse_ = 0;

@@ -49,13 +49,15 @@ struct Warp : Rows {
   __device__ bool Leads() const { return this->member == 0; }
   __device__ uint32_t Max(uint32_t key) const { return __reduce_max_sync(kAllLanes, key); }
   __device__ int32_t Min(int32_t id) const { return __reduce_min_sync(kAllLanes, id); }
+  __device__ int32_t Sum(int32_t count) const { return __reduce_add_sync(kAllLanes, count); }
   __device__ float Sum(float value) const { return WarpSum(value); }
 };
 
 template <typename Rows>
 __global__ void __launch_bounds__(kWarps* kWarpSize)
     RouteKernel(const __grid_constant__ Route route) {
-  const int32_t share = blockIdx.x * kWarps + threadIdx.x / kWarpSize;
+  // The shuffle tells the compiler that a warp never diverges over its share.
+  const int32_t share = blockIdx.x * kWarps + __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
   if (share >= route.shares) return;
   const Warp<Rows> warp{{static_cast<int32_t>(threadIdx.x % kWarpSize), route.num_experts}};
   Router<Warp<Rows>>(route, warp, share).Run();

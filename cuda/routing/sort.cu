@@ -12,8 +12,9 @@ namespace te_jax::routing {
 namespace {
 
 constexpr int kThreads = 1024;
-// Leaves room for the scan within the 48 KiB that a kernel gets without asking.
-constexpr int kOrdinarySharedBytes = 44 * 1024;
+constexpr int kLoadsInFlight = 16;
+// Leaves room for the static arrays within the 48 KiB that a kernel gets without asking.
+constexpr int kOrdinarySharedBytes = 39 * 1024;
 constexpr int kMostSharedBytes = (kMaxGroups + 1) * sizeof(int32_t);
 
 struct Run {
@@ -50,30 +51,57 @@ __global__ void __launch_bounds__(kThreads) CountSlotsKernel(SortSlots sort) {
   }
 }
 
+// Sums over the blocks' histograms, for the bin `first + threadIdx.x`.
+struct BinSums {
+  int32_t all = 0;
+  int32_t earlier = 0;  // Of the blocks before this one.
+};
+
+__device__ BinSums SumHistograms(const SortSlots& sort, int32_t first) {
+  __shared__ int32_t all[kThreads], earlier[kThreads];
+  all[threadIdx.x] = earlier[threadIdx.x] = 0;
+  __syncthreads();
+  // With few bins, several threads share one, so that each has a single batch of loads to wait for.
+  const int32_t bins = Min(sort.Bins() - first, kThreads), helpers = kThreads / bins;
+  const int32_t bin = threadIdx.x % bins, helper = threadIdx.x / bins, this_block = blockIdx.x;
+  if (helper < helpers) {
+    BinSums own;
+    for (int32_t start = helper; start < sort.blocks; start += kLoadsInFlight * helpers) {
+#pragma unroll
+      for (int i = 0; i < kLoadsInFlight; ++i) {
+        const int32_t block = start + i * helpers;
+        const int32_t count =
+            block < sort.blocks ? sort.histograms[block * sort.Bins() + first + bin] : 0;
+        own.all += count;
+        own.earlier += block < this_block ? count : 0;
+      }
+    }
+    atomicAdd(&all[bin], own.all);
+    atomicAdd(&earlier[bin], own.earlier);
+  }
+  __syncthreads();
+  return {all[threadIdx.x], earlier[threadIdx.x]};
+}
+
 // Turns each warp's count of each bin into the first row that the warp fills in that bin.
 __device__ void CountsToRows(const SortSlots& sort, int32_t* counts, int32_t warps) {
   using Scan = cub::BlockScan<int32_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ Scan::TempStorage storage;
-  const int32_t bins = sort.Bins(), this_block = blockIdx.x;
+  const int32_t bins = sort.Bins();
   int32_t rows_done = 0;
   for (int32_t first = 0; first < bins; first += kThreads) {
     const int32_t bin = first + threadIdx.x;
-    int32_t size = 0, in_earlier_blocks = 0;
-    if (bin < bins && sort.blocks == 1) {
-      for (int32_t warp = 0; warp < warps; ++warp) size += counts[warp * bins + bin];
+    BinSums sums;
+    if (sort.blocks > 1) {
+      sums = SumHistograms(sort, first);
     } else if (bin < bins) {
-#pragma unroll 16
-      for (int32_t block = 0; block < sort.blocks; ++block) {
-        const int32_t count = sort.histograms[block * bins + bin];
-        size += count;
-        in_earlier_blocks += block < this_block ? count : 0;
-      }
+      for (int32_t warp = 0; warp < warps; ++warp) sums.all += counts[warp * bins + bin];
     }
     int32_t in_earlier_bins, total;
-    Scan(storage).ExclusiveSum(size, in_earlier_bins, total);
-    if (bin < sort.num_experts && this_block == 0) sort.group_sizes[bin] = size;
+    Scan(storage).ExclusiveSum(sums.all, in_earlier_bins, total);
+    if (bin < sort.num_experts && blockIdx.x == 0) sort.group_sizes[bin] = sums.all;
     if (bin < bins) {
-      int32_t row = rows_done + in_earlier_bins + in_earlier_blocks;
+      int32_t row = rows_done + in_earlier_bins + sums.earlier;
       for (int32_t warp = 0; warp < warps; ++warp) {
         const int32_t count = counts[warp * bins + bin];
         counts[warp * bins + bin] = row;
@@ -83,6 +111,17 @@ __device__ void CountsToRows(const SortSlots& sort, int32_t* counts, int32_t war
     rows_done += total;
     __syncthreads();
   }
+}
+
+// The lanes that hold the same `value`, which is at most `most`. A vote on each bit is much quicker
+// than __match_any_sync where most values differ.
+__device__ uint32_t LanesWith(int32_t value, int32_t most) {
+  uint32_t lanes = kAllLanes;
+  for (int32_t bit = 1; bit <= most; bit *= 2) {
+    const uint32_t set = __ballot_sync(kAllLanes, value & bit);
+    lanes &= value & bit ? set : ~set;
+  }
+  return lanes;
 }
 
 // Only the first `warps` warps own slots; all of them scan.
@@ -102,12 +141,13 @@ __global__ void __launch_bounds__(kThreads) PlaceSlotsKernel(SortSlots sort, int
 
   for (int32_t first = run.begin; first < run.end; first += kWarpSize) {
     const int32_t slot = first + lane;
-    const int32_t bin = slot < run.end ? sort.Bin(slot) : -1;
-    const uint32_t peers = __match_any_sync(kAllLanes, bin);
+    const bool real = slot < run.end;
+    const int32_t bin = real ? sort.Bin(slot) : sort.Bins();
+    const uint32_t peers = LanesWith(bin, sort.Bins());
     const int32_t ahead = __popc(peers & ((1u << lane) - 1));
-    if (bin >= 0) sort.Place(slot, bin, own[bin] + ahead);
+    if (real) sort.Place(slot, bin, own[bin] + ahead);
     __syncwarp();
-    if (bin >= 0 && ahead == 0) own[bin] += __popc(peers);
+    if (real && ahead == 0) own[bin] += __popc(peers);
     __syncwarp();
   }
 }

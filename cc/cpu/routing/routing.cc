@@ -13,6 +13,7 @@ struct OneThread : RowsInMemory<1> {
   bool Leads() const { return true; }
   uint32_t Max(uint32_t key) const { return key; }
   int32_t Min(int32_t id) const { return id; }
+  int32_t Sum(int32_t count) const { return count; }
   float Sum(float value) const { return value; }
 };
 

@@ -25,7 +25,7 @@ _COLUMNS_PER_PART = 128
 def select_stage(problem: Problem, tokens: int, target: Target, call: Call) -> Choice:
     """Fuses a stage wherever its product alone would run on the wgmma kernel."""
     choice = select_grouped_gemm(problem, target, call.options)
-    if choice.kernel == "wgmma" and tokens != 0 and "te_experts_up" in native.TARGETS:  # TEMPORARY
+    if choice.kernel == "wgmma" and tokens != 0:
         return dataclasses.replace(choice, kernel=FUSED, reason=f"fused {choice.reason}")
     return dataclasses.replace(choice, reason=f"not fused; {choice.reason}")
 

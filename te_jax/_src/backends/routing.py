@@ -20,7 +20,7 @@ _MOST_ROUTE_SHARES = {"v2": 4096, "cpu": 16}
 _MOST_PARTIAL_SUMS = 2**21
 # Rows of scratch with which a share works through one token.
 _ROUTE_WORK_ROWS = 3
-_SLOTS_PER_SORT_BLOCK = 4096
+_SLOTS_PER_SORT_BLOCK = 2048
 _MOST_SORT_BLOCKS = {"v2": 128, "cpu": 1}
 
 

@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.interpreters import partial_eval
 
 from te_jax._src.backends import experts as fused
 from te_jax._src.backends.choice import Choice, Target
 from te_jax._src.backends.routing import is_absent, or_absent, or_none
 from te_jax._src.backends.routing_reference import take
 from te_jax._src.backends.select import Problem
+from te_jax._src.base import versions
 from te_jax._src.base.activations import BUILT_IN, Activation, activate, wide_dtype, widen
 from te_jax._src.base.call import Call
 from te_jax._src.base.plan import Plan
@@ -178,7 +178,7 @@ def _drop_unused_preactivation(used: list[bool], eqn: Any) -> tuple[list[bool], 
 
 
 up_p = Primitive("te_experts_up", results=_up_results, select=_select_up, run=_run_up)
-partial_eval.dce_rules[up_p] = _drop_unused_preactivation
+versions.register_dce_rule(up_p, _drop_unused_preactivation)
 
 
 # The gradient of the down product and the activation.

@@ -28,7 +28,7 @@ def choose_experts(
     ids, weights, *sums = route_p(
         logits, or_absent(bias, jnp.float32), or_absent(mask, bool), router=router, call=call
     )
-    return *checkpoint_name((ids, weights), ROUTING_NAME), RouterSums(*sums)
+    return ids, weights, RouterSums(*sums)
 
 
 def _results(logits: Any, *_: Any, router: RouterConfig, call: Call) -> Types:

@@ -1,0 +1,146 @@
+"""The layers that moe_layer.py times, their data, and the programs that run on it."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+import te_jax as te
+
+FORWARD, TRAINING = "forward", "forward and backward"
+_CHECKED_TOKENS = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """A SwiGLU layer in bfloat16 with a softmax router."""
+
+    name: str
+    tokens: int
+    hidden_size: int
+    expert_size: int
+    num_experts: int
+    top_k: int
+
+    @property
+    def config(self) -> te.MoEConfig:
+        return te.MoEConfig(
+            num_experts=self.num_experts,
+            hidden_size=self.hidden_size,
+            expert_size=self.expert_size,
+            router=te.RouterConfig(top_k=self.top_k),
+        )
+
+    @property
+    def weights_per_expert(self) -> int:
+        return 3 * self.hidden_size * self.expert_size
+
+    def flops(self, task: str) -> int:
+        return (2 if task == FORWARD else 6) * self.tokens * self.top_k * self.weights_per_expert
+
+
+CASES = {
+    case.name: case
+    for case in (
+        Case("fine_7b", 24576, 1536, 256, 128, 8),
+        Case("qwen3_30b", 16384, 2048, 768, 128, 8),
+        Case("olmoe", 16384, 2048, 1024, 64, 8),
+        Case("mixtral", 8192, 4096, 14336, 8, 2),
+    )
+}
+
+
+class Operands(NamedTuple):
+    x: jax.Array  # [T, H]
+    params: te.MoEParams
+    dy: jax.Array  # [T, H]
+
+
+class Balanced(NamedTuple):
+    """The same number of rows for every expert, already in place."""
+
+    x: jax.Array  # [E, T k / E, H]
+    dy: jax.Array
+    act: jax.Array  # [E, T k / E, F]
+    dpre: jax.Array  # [E, T k / E, 2F]
+
+
+def _normals(key: jax.Array, *shapes: tuple[int, ...]) -> list[jax.Array]:
+    keys = jax.random.split(key, len(shapes))
+    return [jax.random.normal(k, s).astype(jnp.bfloat16) for k, s in zip(keys, shapes, strict=True)]
+
+
+def make_operands(case: Case, key: jax.Array) -> Operands:
+    x, dy = _normals(jax.random.fold_in(key, 1), *[(case.tokens, case.hidden_size)] * 2)
+    return Operands(x, te.init_moe(key, case.config, jnp.bfloat16), dy)
+
+
+def make_balanced(case: Case, key: jax.Array) -> Balanced:
+    rows = case.num_experts, case.tokens * case.top_k // case.num_experts
+    widths = case.hidden_size, case.hidden_size, case.expert_size, 2 * case.expert_size
+    return Balanced(*_normals(key, *((*rows, width) for width in widths)))
+
+
+def dense(task: str, rows: Balanced, experts: te.ExpertParams) -> list[jax.Array]:
+    """The experts' products alone, as batched matrix products."""
+    products = [rows.x @ experts.wi, rows.act @ experts.wo]
+    if task == TRAINING:
+        products += [rows.dy @ experts.wo.mT, rows.dpre @ experts.wi.mT]
+        products += [rows.act.mT @ rows.dy, rows.x.mT @ rows.dpre]
+    return products
+
+
+def _output(case: Case, x: jax.Array, params: te.MoEParams) -> jax.Array:
+    return te.moe(x, params, case.config)[0]
+
+
+def _run(function: Callable[..., jax.Array], task: str, operands: Operands) -> list[Any]:
+    if task == FORWARD:
+        return [function(operands.x, operands.params)]
+    y, pull_back = jax.vjp(function, operands.x, operands.params)
+    return [y, *pull_back(operands.dy)]
+
+
+def layer(case: Case, task: str, operands: Operands) -> list[Any]:
+    """The output and, in training, the gradients of x and of the parameters."""
+    return _run(functools.partial(_output, case), task, operands)
+
+
+def expected_sample(case: Case, operands: Operands) -> list[jax.Array]:
+    """The last tokens' output and gradient, found by running every expert on each of them."""
+    product = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
+
+    def plain(x: jax.Array, params: te.MoEParams) -> jax.Array:
+        logits = product(x, params.router)
+        chosen = logits >= jnp.sort(logits)[:, -case.top_k, None]
+        weights = jax.nn.softmax(logits, where=chosen)
+        copies = jnp.broadcast_to(x, (case.num_experts, *x.shape))
+        gate, up = jnp.split(copies @ params.experts.wi, 2, axis=-1)
+        return (weights.T[..., None] * ((jax.nn.silu(gate) * up) @ params.experts.wo)).sum(0)
+
+    x, dy = operands.x[-_CHECKED_TOKENS:], operands.dy[-_CHECKED_TOKENS:]
+    return _run(plain, TRAINING, Operands(x, operands.params, dy.astype(jnp.float32)))[:2]
+
+
+def saved_bytes(case: Case, operands: Operands) -> int:
+    """What the forward pass keeps for the backward pass, beside x and the parameters."""
+    pull_back_of = lambda *inputs: jax.vjp(functools.partial(_output, case), *inputs)[1]  # noqa: E731
+    jaxpr = jax.make_jaxpr(pull_back_of)(operands.x, operands.params).jaxpr
+    kept = {id(v): v.aval for v in jaxpr.outvars if not any(v is given for given in jaxpr.invars)}
+    return sum(aval.size * aval.dtype.itemsize for aval in kept.values())
+
+
+def decode(case: Case, steps: int, operands: Operands) -> tuple[jax.Array, jax.Array]:
+    """Calls the layer `steps` times in a row, each on new tokens plus the previous output.
+
+    Returns the last output, and how many experts each call used. New tokens choose new experts, so
+    that the weights come from memory and not from cache.
+    """
+    y, used = 0, []
+    for x in jnp.split(operands.x, steps):
+        y, stats = te.moe(x + y, operands.params, case.config)
+        used.append(stats.counts)
+    return y, jnp.count_nonzero(jnp.stack(used), axis=1)

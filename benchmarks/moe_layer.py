@@ -1,0 +1,245 @@
+"""Times te_jax.moe beside the experts' products alone, perfectly balanced, on cuBLAS.
+
+Each result is checked before it is timed. Tables go to the terminal as Markdown.
+"""
+
+import argparse
+import collections
+import dataclasses
+import functools
+import os
+import pathlib
+import re
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from benchmarks import moe_cases, moe_torch, timing
+from benchmarks.moe_cases import CASES, FORWARD, TRAINING, Case
+from benchmarks.timing import Candidate
+
+SUITES = ("training", "decode", "scaling")
+TASKS = (FORWARD, TRAINING)
+DENSE, OURS, SONIC = "dense", "te_jax", "SonicMoE"
+_MIB = 2**20
+_DECODE_TOKENS = (1, 64)
+_DECODE_STEPS = 16
+_SCALING = 10
+_PROFILED_CALLS = 5
+# A few times what the roundings to bfloat16 add up to.
+_TOLERANCE = 0.03
+
+
+def _row(*cells: object) -> str:
+    return "| " + " | ".join(map(str, cells)) + " |"
+
+
+def _head(title: str, *columns: str) -> str:
+    return f"\n## {title}\n\n{_row(*columns)}\n{'|---' * len(columns)}|"
+
+
+class Benchmark:
+    """Each suite yields its table's lines. `prepare` compiles what they will need beforehand."""
+
+    def __init__(self, args: argparse.Namespace):
+        self._args, self._key = args, jax.random.key(0)
+        self._cases = [CASES[name] for name in args.cases] if args.shape is None else [args.shape]
+        self._programs: dict[Any, jax.stages.Compiled] = {}
+        self._profiles: list[str] = []
+
+    def _decode_cases(self) -> list[Case]:
+        case = self._args.shape or CASES["qwen3_30b"]
+        return [dataclasses.replace(case, tokens=n * _DECODE_STEPS) for n in _DECODE_TOKENS]
+
+    def _scaling_cases(self) -> list[Case]:
+        case = self._args.shape or CASES["fine_7b"]
+        return [case, dataclasses.replace(case, tokens=_SCALING * case.tokens)]
+
+    def prepare(self) -> None:
+        ours: dict[Any, jax.stages.Lowered] = {}
+        others: dict[Any, jax.stages.Lowered] = {}
+
+        def lower(programs: dict, key: Any, function: Callable[..., Any], *args: Any) -> Any:
+            if key not in programs:
+                programs[key] = jax.jit(function).lower(*args)
+            return programs[key].out_info
+
+        def operands(case: Case) -> Any:
+            bound = functools.partial(moe_cases.make_operands, case)
+            return lower(others, (case, "operands"), bound, self._key)
+
+        def layer(case: Case, task: str) -> None:
+            bound = functools.partial(moe_cases.expected_sample, case)
+            lower(others, (case, "sample"), bound, operands(case))
+            bound = functools.partial(moe_cases.layer, case, task)
+            lower(ours, (case, task, OURS), bound, operands(case))
+
+        for case in self._cases if "training" in self._args.suites else ():
+            bound = functools.partial(moe_cases.make_balanced, case)
+            dense = lower(others, (case, "rows"), bound, self._key), operands(case).params.experts
+            for task in TASKS:
+                layer(case, task)
+                lower(others, (case, task, DENSE), functools.partial(moe_cases.dense, task), *dense)
+        for case in self._decode_cases() if "decode" in self._args.suites else ():
+            decode = functools.partial(moe_cases.decode, case, _DECODE_STEPS)
+            lower(ours, (case, "decode"), lambda inputs, f=decode: f(inputs)[0], operands(case))
+            lower(others, (case, "used"), lambda inputs, f=decode: f(inputs)[1], operands(case))
+        for case in self._scaling_cases() if "scaling" in self._args.suites else ():
+            layer(case, TRAINING)
+
+        options = dict(timing.CUBLAS_ONLY if self._args.cublas_router else {})
+        if self._args.profile:
+            options["xla_enable_command_buffers_during_profiling"] = True
+        self._programs = timing.compile_all(others, timing.CUBLAS_ONLY)
+        self._programs |= timing.compile_all(ours, options)
+
+    def _measure(self, candidates: dict[Any, Candidate]) -> dict[Any, timing.Timing]:
+        return timing.measure(candidates, runs=self._args.runs, rounds=self._args.rounds)
+
+    def _checked(self, case: Case, name: str, candidate: Candidate, operands: Any) -> Candidate:
+        results = candidate.call(*candidate.args)
+        candidate.wait(results)
+        sample = self._programs[case, "sample"](operands)
+        for result, expected in zip(results, sample, strict=False):
+            actual = result if name == OURS else jax.numpy.from_dlpack(result)
+            actual, expected = np.float32(actual[-len(expected) :]), np.float32(expected)
+            errors = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
+            # SonicMoE rounds its logits to bfloat16, and so routes some tokens elsewhere.
+            error = errors.max() if name == OURS else np.median(errors)
+            if not error < _TOLERANCE:
+                raise RuntimeError(f"{name} is wrong on {case.name}: relative error {error:.3g}")
+        return candidate
+
+    def _ours(self, case: Case, task: str, operands: Any) -> Candidate:
+        candidate = Candidate(self._programs[case, task, OURS], (operands,))
+        return self._checked(case, OURS, candidate, operands)
+
+    def training(self) -> Iterator[str]:
+        peers = [DENSE, OURS, *([SONIC] if moe_torch.has("sonicmoe") else [])]
+        title = "TFLOP/s (speed relative to dense)"
+        yield _head(title, "Case", "T", "H", "F", "E", "k", "Task", *peers, "te_jax saved, MiB")
+        for case in self._cases:
+            operands = self._programs[case, "operands"](self._key)
+            dense = self._programs[case, "rows"](self._key), operands.params.experts
+            for task in TASKS:
+                candidates = {
+                    DENSE: Candidate(self._programs[case, task, DENSE], dense),
+                    OURS: self._ours(case, task, operands),
+                }
+                if SONIC in peers:
+                    sonic = moe_torch.sonic_moe(case, task, operands)
+                    candidates[SONIC] = self._checked(case, SONIC, sonic, operands)
+                if moe_torch.has("torch"):
+                    candidates["torch"] = moe_torch.batched_products(task, *dense)
+                times = self._measure(candidates)
+                # The two frameworks reach different cuBLAS kernels, and the better one is the bar.
+                baselines = times[DENSE], times.get("torch", times[DENSE])
+                times[DENSE] = min(baselines, key=lambda time: time.seconds)
+                rates = [f"{case.flops(task) / times[peer].seconds / 1e12:.3g}" for peer in peers]
+                for i, peer in enumerate(peers[1:], 1):
+                    rates[i] += f" ({times[peer].speed_relative_to(times[DENSE]):.2f})"
+                saved = moe_cases.saved_bytes(case, operands) if task == TRAINING else 0
+                yield _row(*dataclasses.astuple(case), task, *rates, f"{saved / _MIB:.0f}")
+                self._profile(f"{case.name}, {task}", candidates[OURS])
+
+    def decode(self) -> Iterator[str]:
+        columns = "Case", "Tokens", "Experts used", "Microseconds a call", "TB/s of their weights"
+        yield _head("Decode", *columns)
+        for tokens, case in zip(_DECODE_TOKENS, self._decode_cases(), strict=True):
+            operands = self._programs[case, "operands"](self._key)
+            used = np.asarray(self._programs[case, "used"](operands)).mean()
+            candidate = Candidate(self._programs[case, "decode"], (operands,))
+            seconds = self._measure({OURS: candidate})[OURS].seconds / _DECODE_STEPS
+            rate = used * case.weights_per_expert * operands.x.dtype.itemsize / seconds / 1e12
+            yield _row(case.name, tokens, f"{used:.1f}", f"{seconds * 1e6:.1f}", f"{rate:.3g}")
+            self._profile(f"{case.name}, decode of {tokens}", candidate, _DECODE_STEPS)
+
+    def scaling(self) -> Iterator[str]:
+        yield _head("Forward and backward", "Case", "T", "Milliseconds", "Temporaries, MiB")
+        candidates = {
+            case: self._ours(case, TRAINING, self._programs[case, "operands"](self._key))
+            for case in self._scaling_cases()
+        }
+        figures = []
+        for case, time in self._measure(candidates).items():
+            memory = self._programs[case, TRAINING, OURS].memory_analysis().temp_size_in_bytes
+            figures.append((time.seconds * 1e3, memory / _MIB))
+            yield _row(case.name, case.tokens, *(f"{figure:.2f}" for figure in figures[-1]))
+        growth = (f"{large / small:.2f}" for small, large in zip(*figures, strict=True))
+        yield _row("growth", _SCALING, *growth)
+
+    def _profile(self, title: str, candidate: Candidate, layers: int = 1) -> None:
+        if not self._args.profile:
+            return
+        self._profiles.append(_head(title, "Kernel", "Launches", "Microseconds"))
+        calls = _PROFILED_CALLS * layers
+        for kernel, times in _kernel_times(candidate).items():
+            launches, microseconds = len(times) / calls, sum(times) / calls / 1e3
+            self._profiles.append(_row(f"`{kernel}`", f"{launches:.3g}", f"{microseconds:.1f}"))
+
+    def profiles(self) -> Iterable[str]:
+        return self._profiles
+
+
+def _kernel_times(candidate: Candidate) -> dict[str, list[float]]:
+    """Each GPU kernel's durations in nanoseconds, in order of first launch."""
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder):
+            candidate.burst(_PROFILED_CALLS)
+        (path,) = pathlib.Path(folder).rglob("*.xplane.pb")
+        profile = jax.profiler.ProfileData.from_file(str(path))
+    events = [
+        event
+        for plane in profile.planes
+        if plane.name.startswith("/device:GPU")
+        for line in plane.lines
+        if line.name.startswith("Stream")
+        for event in line.events
+    ]
+    times = collections.defaultdict(list)
+    for event in sorted(events, key=lambda event: event.start_ns):
+        # Drops the return type, the namespaces, the arguments and the numbers of XLA's fusions.
+        name = re.sub(r"^void |(\(anonymous namespace\)|\w+)::|\([^()]*\)$|_\d+$", "", event.name)
+        times[name].append(event.duration_ns)
+    return times
+
+
+def _shape(text: str) -> Case:
+    return Case("custom", *map(int, text.split(",")))
+
+
+def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--suites", nargs="+", choices=SUITES, default=SUITES)
+    add(
+        "--cases", nargs="+", choices=list(CASES), default=list(CASES), help="of the training suite"
+    )
+    add("--shape", type=_shape, metavar="T,H,F,E,k", help="your own layer, in place of every case")
+    add("--runs", type=int, default=3, help="a figure is the median of the runs")
+    add("--rounds", type=int, default=9, help="turns that each candidate takes in a run")
+    add("--profile", action="store_true", help="also list te_jax's time kernel by kernel")
+    add("--cublas_router", action="store_true", help="keep XLA from tuning the router's products")
+    return parser.parse_args(argv)
+
+
+def main(argv: Sequence[str]) -> None:
+    # Leaves GPU memory for torch.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    args = parse_arguments(argv)
+    if jax.default_backend() == "cpu" and args.shape is None:
+        sys.exit("error: the cases are sized for a GPU; on a CPU, try --shape 512,128,64,8,2")
+    print("; ".join(f"{name}: {value}" for name, value in timing.environment().items()))
+    benchmark = Benchmark(args)
+    benchmark.prepare()
+    for suite in [*args.suites, "profiles"]:
+        for line in getattr(benchmark, suite)():
+            print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

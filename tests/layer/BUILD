@@ -1,0 +1,26 @@
+load("@rules_python//python:defs.bzl", "py_library")
+load("//tests:defs.bzl", "pytest_tests")
+
+py_library(
+    name = "cases",
+    testonly = True,
+    srcs = [
+        "cases.py",
+        "oracle.py",
+    ],
+    deps = [
+        "//te_jax",
+        "//third_party/pypi:pytest",
+    ],
+)
+
+pytest_tests(
+    name = "layer",
+    srcs = glob(["*_test.py"]),
+    all_versions = [
+        "selection_test.py",
+        "transforms_test.py",
+    ],
+    data = ["expected.npz"],
+    deps = [":cases"],
+)

@@ -1,0 +1,233 @@
+"""The contract of `experts` on every backend, forward and backward, against float64."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import te_jax as te
+from te_jax._src.base.call import Call
+from te_jax._src.ops import expert_passes
+from tests.layer import oracle
+from tests.layer.cases import backend_fixture, each, normal
+from tests.support import assert_close, run_dirty
+
+backend = backend_fixture("cpu", "reference", "v2", "v2_portable")
+native_backend = backend_fixture("cpu", "v2")
+fused_backend = backend_fixture("v2")
+
+
+@functools.partial(jax.jit, static_argnames=["activation", "weight_input"])
+def value_and_grads(x, ids, weights, params, dy, **options):
+    y, pull_back = jax.vjp(lambda x, w, p: te.experts(x, ids, w, p, **options), x, weights, params)
+    return dict(zip(("y", "dx", "dweights", "dparams"), (y, *pull_back(dy)), strict=True))
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    tokens: int = 150
+    top_k: int = 3
+    num_experts: int = 5
+    hidden_size: int = 136
+    expert_size: int = 72
+    dtype: str = "bfloat16"
+    activation: str = "swiglu"
+    weight_input: bool = False
+    bias: bool = False
+
+    @property
+    def options(self):
+        return {"activation": self.activation, "weight_input": self.weight_input}
+
+    def draw_ids(self):
+        """Skewed, with repeats. Expert 1 is empty; some slots and all of token 2 are unused."""
+        rng = np.random.default_rng(0)
+        ids = rng.random((self.tokens, self.top_k)) ** 2 * (self.num_experts + 0.5)
+        ids = ids.astype(np.int32)
+        ids[ids == 1] = ids[2:3] = -1
+        return ids
+
+    def operands(self, ids=None):
+        """(x, ids, weights, params, dy). Whatever the contract says is never used is NaN."""
+        e, h, f = self.num_experts, self.hidden_size, self.expert_size
+        w = 2 * f if self.activation in oracle.GATED else f
+        # Large enough for about a tenth of the values to be clamped.
+        gain = 4 if self.activation == "clamped_swiglu" else 1
+        arrays = [normal(e, h, w) * gain / max(h, 1) ** 0.5, normal(e, f, h) / max(f, 1) ** 0.5]
+        arrays += [normal(e, w), normal(e, h, seed=1)] if self.bias else []
+        params = te.ExpertParams(*(array.astype(self.dtype) for array in arrays))
+        x, dy = (normal(self.tokens, h, dtype=self.dtype, seed=seed) for seed in (1, 2))
+        ids = self.draw_ids() if ids is None else ids
+        weights = normal(*ids.shape, dtype="float64" if self.dtype == "float64" else "float32")
+
+        unused = (ids < 0) | (ids >= e)
+        weights[unused] = x[unused.all(1)] = dy[unused.all(1)] = np.nan
+        for array in jax.tree.leaves(params):
+            array[~np.isin(np.arange(e), ids)] = np.nan
+        return x, ids, weights, params, dy
+
+    def run(self, x, ids, *rest):
+        """te_jax's results, computed into buffers that were full of NaN."""
+        function = functools.partial(value_and_grads, **self.options)
+        all_used = np.arange(ids.size, dtype=ids.dtype).reshape(ids.shape) % self.num_experts
+        return jax.device_get(run_dirty(function, x, ids, *rest, dirty_args=(x, all_used, *rest)))
+
+    def check(self, backend, ids=None):
+        operands = self.operands(ids)
+        actual, expected = self.run(*operands), oracle.experts(*operands, **self.options)
+        is_tf32 = self.dtype == "float32" and backend.startswith("v2")
+        assert actual["y"].dtype == self.dtype
+        assert_close(actual, expected, "tf32" if is_tf32 else self.dtype)
+        # Norms would miss a few bad rows, and a value that should be exactly zero.
+        for name in "y", "dx":
+            error = np.linalg.norm(oracle.wide(actual[name]) - expected[name], axis=1)
+            assert (error <= 0.1 * np.linalg.norm(expected[name], axis=1)).all(), name
+        empty = ~np.isin(np.arange(self.num_experts), operands[1])
+        assert not any(grad[empty].any() for grad in jax.tree.leaves(actual["dparams"]))
+        assert not actual["dweights"][np.isnan(operands[2])].any()
+
+
+@pytest.mark.memcheck
+@each(
+    swiglu=Case(),
+    gpt_oss=Case(activation="clamped_swiglu", bias=True),
+    llama4=Case(top_k=1, weight_input=True),
+    weighted_input_and_bias=Case(weight_input=True, bias=True, dtype="float16"),
+    ungated=Case(activation="gelu", bias=True, expert_size=264),
+    odd_sizes=Case(hidden_size=43, expert_size=13, bias=True),
+)
+def test_matches_float64(case, backend):
+    case.check(backend)
+
+
+@each(
+    geglu=Case(activation="geglu", dtype="float16"),
+    relu=Case(activation="relu"),
+    squared_relu=Case(activation="squared_relu"),
+    float32=Case(dtype="float32", bias=True),
+    one_token=Case(tokens=1, top_k=8, num_experts=40),
+    more_experts_than_slots=Case(tokens=20, num_experts=700, hidden_size=32, expert_size=16),
+    most_slots=Case(tokens=9, top_k=64),
+    no_tokens=Case(tokens=0, bias=True),
+    no_hidden_size=Case(hidden_size=0, bias=True),
+    no_expert_size=Case(expert_size=0, bias=True),
+)
+def test_other_activations_dtypes_and_shapes(case, native_backend):
+    case.check(native_backend)
+
+
+def test_float64(on_cpu):
+    with jax.enable_x64(True):
+        Case(dtype="float64", bias=True).check("cpu")
+
+
+MANY_TILES = functools.partial(Case, tokens=3001, top_k=4, num_experts=12)
+
+
+@each(
+    long_reduction=MANY_TILES(hidden_size=1096, expert_size=200),
+    wide_experts=MANY_TILES(hidden_size=200, expert_size=648, dtype="float16"),
+    gpt_oss=MANY_TILES(hidden_size=328, expert_size=328, activation="clamped_swiglu", bias=True),
+    ungated=MANY_TILES(hidden_size=512, expert_size=512, activation="squared_relu"),
+    llama4=MANY_TILES(hidden_size=256, expert_size=256, weight_input=True),
+    decode=Case(tokens=64, top_k=8, num_experts=64, hidden_size=1024, expert_size=256),
+)
+def test_many_tiles(case, fused_backend):
+    case.check(fused_backend)
+
+
+@pytest.mark.memcheck
+@each("expert", none_used=-1, all_to_the_last=4, all_past_the_last=5)
+def test_every_slot_has_the_same_id(expert, backend):
+    Case().check(backend, np.full((150, 3), expert, np.int32))
+
+
+def test_nan_stays_with_its_token_and_its_expert(backend):
+    case = Case(activation="clamped_swiglu", bias=True)
+    x, ids, weights, params, dy = case.operands()
+    clean = case.run(x, ids, weights, params, dy)
+    x[7], dy[11], params.wi[3, 0, 0], params.wo[3, 0, 0] = np.nan, np.inf, np.nan, np.inf
+    spoiled = case.run(x, ids, weights, params, dy)
+    touched = (ids == 3).any(1) | np.isin(np.arange(case.tokens), [7, 11])
+    assert np.isnan(spoiled["y"][7]).all() and touched.mean() < 0.5
+    for name in "y", "dx", "dweights":
+        np.testing.assert_array_equal(spoiled[name][~touched], clean[name][~touched], name)
+
+
+def test_the_same_bits_on_every_run_with_and_without_a_gradient(backend):
+    case = Case()
+    operands = case.operands()
+    first, second = case.run(*operands), case.run(*operands)
+    jax.tree.map(np.testing.assert_array_equal, first, second)
+    np.testing.assert_array_equal(jax.jit(te.experts)(*operands[:-1]), first["y"])
+
+
+def test_a_callers_activation_may_have_parameters_of_its_own(native_backend):
+    x, ids, weights, params, dy = Case(bias=True).operands()
+
+    @jax.jit
+    def run(x, weights, params, gain):
+        def layer(x, weights, params, gain):
+            def activation(pre):
+                gate, up = jnp.split(pre, 2, axis=-1)
+                return gain * jax.nn.silu(gate) * up
+
+            return te.experts(x, ids, weights, params, activation=activation)
+
+        y, pull_back = jax.vjp(layer, x, weights, params, gain)
+        return y, *pull_back(dy)
+
+    *actual, dgain = run(x, weights, params, np.ones(72, np.float32))
+    expected = oracle.experts(x, ids, weights, params, dy)
+    assert_close(actual, list(expected.values()), "bfloat16")
+    # Scaling a column of the activation is scaling a row of every expert's wo.
+    assert_close(
+        dgain, np.nansum(oracle.wide(params.wo) * expected["dparams"].wo, (0, 2)), "bfloat16"
+    )
+
+
+@pytest.mark.memcheck
+def test_passes_over_windows_of_the_rows_add_up_to_the_whole(backend):
+    case = Case(dtype="float16", bias=True)
+    operands = case.operands()
+
+    @jax.jit
+    def in_rounds(x, ids, weights, params, dy, starts):
+        plan = te.permute(x, ids, case.num_experts)[2]
+        spec = expert_passes.experts_spec("swiglu", False, Call.here("test"))
+        y = grads = None
+        for start in starts:
+            inputs = x, weights, params, plan.window(start, 250), spec
+            y, preactivation = expert_passes.experts_forward(*inputs, into=y)
+            grads = expert_passes.experts_backward(*inputs, preactivation, dy, into=grads)
+        return [y, *grads]
+
+    expected = list(oracle.experts(*operands).values())
+    assert_close(in_rounds(*operands, np.int32([0, 250])), expected, case.dtype)
+
+
+@each(
+    rows=Case(tokens=38_000, top_k=8, num_experts=2, hidden_size=7168, expert_size=8),
+    weights=Case(tokens=64, top_k=8, num_experts=256, hidden_size=7168, expert_size=640),
+)
+def test_arrays_of_more_than_two_to_the_31_elements(case, fused_backend):
+    """The last tokens go to the last expert, and so through the last rows and the last weights."""
+    tail = dataclasses.replace(case, tokens=8, num_experts=1)
+    operands = tail.operands(np.zeros((8, case.top_k), np.int32))
+
+    @jax.jit
+    def run(x, ids, weights, params, dy):
+        def at_the_end(array, size):
+            return jnp.pad(array, [(size - len(array), 0)] + [(0, 0)] * (array.ndim - 1))
+
+        x, ids, weights, dy = (
+            at_the_end(array, case.tokens) for array in (x, ids + case.num_experts - 1, weights, dy)
+        )
+        params = jax.tree.map(lambda array: at_the_end(array, case.num_experts), params)
+        results = value_and_grads(x, ids, weights, params, dy)
+        return jax.tree.map(lambda array: array[-1 if array.ndim == 3 else -8 :], results)
+
+    assert_close(run(*operands), oracle.experts(*operands), case.dtype)

@@ -37,7 +37,9 @@ class _Chunk:
     order: Plan
     layout: Layout = dataclasses.field(metadata={"static": True})
 
-    def inputs(self, params: ExpertParams, number: Any) -> tuple[Any, ...]:
+    def inputs(
+        self, params: ExpertParams, number: Any
+    ) -> tuple[Any, jax.Array, ExpertParams, Plan]:
         """The leading arguments of both passes, for a round."""
         capacity = self.layout.capacity
         return self.x, self.weights, params, self.order.window(number * capacity, capacity)
@@ -59,7 +61,7 @@ def experts_in_rounds(
     leaves, structure = jax.tree.flatten((chunks, params))
     # JAX differentiates a caller's own activation, which may close over parameters of its own.
     run = _inference if callable(spec.activation) else _with_fused_gradient
-    return run(spec, *structure.unflatten(vary_alike(*leaves)))
+    return run(spec, *jax.tree.unflatten(structure, vary_alike(*leaves)))
 
 
 def _chunk_forward(
@@ -99,7 +101,12 @@ def _later_rounds(
     if not callable(spec.activation):
         return jax.lax.fori_loop(jnp.int32(1), rounds, add_round, total)
 
-    # JAX can differentiate only a loop of a fixed length.
+    # JAX can differentiate only a loop of a fixed length. And the gradient of a parameter that the
+    # activation closes over is summed over the devices inside the round, so all must take it.
+    rounds = jax.lax.pmax(
+        rounds, tuple(sorted(jax.typeof(rounds).manual_axis_type.varying, key=str))
+    )
+
     @jax.checkpoint
     def add_if_needed(number: jax.Array, total: T) -> T:
         return jax.lax.cond(number < rounds, add_round, lambda _, total: total, number, total)

@@ -93,6 +93,9 @@ def shard_layer(
     """
     mesh = jax.sharding.get_abstract_mesh()
     _check_mesh(mesh, x, params.experts, parallel)
+    if not x.size:  # XLA crashes if an empty array crosses a shard_map, so mask a token instead.
+        blank = jnp.zeros((mesh.size, x.shape[-1]), x.dtype)
+        return x, shard_layer(body, blank, params, jnp.zeros(mesh.size, bool), parallel)[1]
 
     def on_one_device(x: jax.Array, params: Any, mask: jax.Array | None) -> tuple[jax.Array, Any]:
         params = jax.tree.map(lambda leaf: _vary(leaf, parallel.token_axes), params)
@@ -131,10 +134,10 @@ def parallel_experts(
     weights = weights.astype(wide_dtype(x.dtype))
     deliveries = []
     pieces = (jnp.array_split(array, chunks) for array in (x, expert_ids, weights))
-    for chunk in zip(*pieces, strict=True):
-        capacity = _capacity(parallel.capacity_factor, slots=chunk[1].size)
-        layout = make_layout(chunk[1], num_experts, parallel.axis, capacity, drops)
-        deliveries.append(deliver(*chunk, layout, spec.call))
+    for tokens, ids, slot_weights in zip(*pieces, strict=True):
+        capacity = _capacity(parallel.capacity_factor, slots=ids.size)
+        layout = make_layout(ids, num_experts, parallel.axis, capacity, drops)
+        deliveries.append(deliver(tokens, ids, slot_weights, layout, spec.call))
     results = experts_in_rounds(deliveries, params, spec)
     ys = [
         ep_exchange.collect(delivery.plan, sums, layout=delivery.layout, call=spec.call)[0]
@@ -149,7 +152,7 @@ def parallel_experts(
 
 
 def _capacity(factor: float | None, slots: int) -> int | None:
-    # In binary, 1.1 * 10 would round up to 12.
+    # In binary, 1.1 * 50 would round up to 56.
     return None if factor is None else math.ceil(Fraction(str(factor)) * slots)
 
 

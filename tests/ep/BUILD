@@ -1,0 +1,41 @@
+load("@rules_python//python:defs.bzl", "py_library")
+load("//tests:defs.bzl", "pytest_tests")
+
+COMPILED_FOR_H100S = [
+    "memory_test.py",
+    "stream_test.py",
+]
+
+py_library(
+    name = "support",
+    testonly = True,
+    srcs = glob(
+        ["*.py"],
+        exclude = ["*_test.py"],
+    ),
+    visibility = ["//tests:__subpackages__"],
+    deps = [
+        "//te_jax",
+        "//tests/support",
+    ],
+)
+
+pytest_tests(
+    name = "ep",
+    srcs = glob(
+        ["*_test.py"],
+        exclude = COMPILED_FOR_H100S,
+    ),
+    deps = [":support"],
+)
+
+pytest_tests(
+    name = "gpu_compiler",
+    srcs = COMPILED_FOR_H100S,
+    all_versions = ["stream_test.py"],
+    env = {"JAX_PLATFORMS": "cpu"},
+    deps = [
+        ":support",
+        "//benchmarks:ep_memory_lib",
+    ],
+)

@@ -1,12 +1,11 @@
 """The manual's Python blocks run, and its links between pages lead somewhere."""
 
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+
+from tests.support import run_python
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -15,7 +14,6 @@ _BLOCK = re.compile(
     r"^(?P<skip> *<!-- not run: .+ -->\n)?(?P<indent> *)```python\n(?P<code>(?s:.*?))^ *```$",
     re.MULTILINE,
 )
-_RUN_AS_PAGE = "import sys; exec(compile(sys.stdin.read(), sys.argv.pop(), 'exec'))"
 
 
 def program(page):
@@ -40,20 +38,16 @@ def test_program_keeps_lines_and_leaves_out_marked_blocks():
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if program(page.read_text())], ids=lambda page: page.name
 )
-def test_python_blocks_run(page, tmp_path):
+def test_python_blocks_run(page, tmp_path, monkeypatch):
     # A process for each page, since a page may set options that can be set only once.
-    result = subprocess.run(
-        [sys.executable, "-Werror::DeprecationWarning", "-c", _RUN_AS_PAGE, page],
-        input=program(page.read_text()),
-        cwd=tmp_path,
+    monkeypatch.chdir(tmp_path)
+    result = run_python(
+        f"exec(compile({program(page.read_text())!r}, {str(page)!r}, 'exec'))",
         env={
-            **os.environ,
             "JAX_NUM_CPU_DEVICES": "8",
             "JAX_PLATFORMS": "cpu",
-            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+            "PYTHONWARNINGS": "error::DeprecationWarning",
         },
-        capture_output=True,
-        text=True,
     )
     assert result.returncode == 0, result.stderr
 
@@ -61,6 +55,7 @@ def test_python_blocks_run(page, tmp_path):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_between_pages_resolve(page):
     for target, anchor in re.findall(r"\]\(([\w./-]+\.md)(?:#([\w-]+))?\)", page.read_text()):
+        assert (page.parent / target).exists(), f"there is no {target}"
         headings = re.findall(r"(?m)^#+ (.+)$", (page.parent / target).read_text())
         anchors = [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
         assert not anchor or anchor in anchors, f"{target} has no heading #{anchor}"

@@ -5,6 +5,7 @@ import argparse
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import locks
 
@@ -27,7 +28,7 @@ def main() -> None:
     linters = locks.install("lint.py312")
     os.environ["PYTHONPATH"] = f"{linters}{os.pathsep}{locks.install('pypi.py312')}"
     python_files = files("*.py", "*.pyi", "bazelw")
-    checks = {
+    checks: dict[str, list[str | Path]] = {
         "ruff check": [linters / "bin/ruff", "check", "-q", *["--fix"] * fix, *python_files],
         "ruff format": [
             linters / "bin/ruff",

@@ -5,8 +5,6 @@ installer: `gcc.conda` is a conda-forge prefix and `pypi.py312` a folder of whee
 This runs on the machine's own Python, so it needs nothing but the standard library and pip.
 """
 
-from __future__ import annotations
-
 import asyncio
 import fcntl
 import hashlib

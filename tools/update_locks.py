@@ -9,7 +9,7 @@ from typing import Any
 
 import locks
 
-_OLDEST_HOST_PYTHON = "3.10"
+_OLDEST_HOST_PYTHON = "3.11"
 
 
 def solve_conda(spec: dict[str, Any]) -> list[str]:

@@ -7,8 +7,10 @@ import pytest
 
 jax.config.update("jax_num_cpu_devices", 8)
 
+import te_jax as te  # noqa: E402
 from te_jax._src.backends.choice import local_gpu  # noqa: E402
 from te_jax._src.base import native  # noqa: E402
+from tests.support import GPU_BACKENDS  # noqa: E402
 
 
 def pytest_configure(config):
@@ -33,3 +35,13 @@ def on_cpu():
     """Keeps a test on the CPU on a machine with a GPU."""
     with jax.default_device(jax.devices("cpu")[0]):
         yield
+
+
+@pytest.fixture(
+    params=["cpu", "reference", *(pytest.param(b, marks=pytest.mark.gpu) for b in GPU_BACKENDS)]
+)
+def gemm_backend(request):
+    """Forces each grouped GEMM backend in turn, on a device that can run it."""
+    device = jax.devices("cuda" if request.param in GPU_BACKENDS else "cpu")[0]
+    with te.config.grouped_gemm_backend(request.param), jax.default_device(device):
+        yield request.param

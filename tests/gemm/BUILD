@@ -8,6 +8,7 @@ py_library(
     deps = [
         "//te_jax",
         "//tests/support",
+        "//third_party/pypi:pytest",
     ],
 )
 

@@ -6,11 +6,23 @@ import itertools
 
 import jax
 import numpy as np
+import pytest
 
 import te_jax as te
 from tests.support import run_dirty
 
 RESULTS = ("y", "dx", "dw", "db")
+
+
+def each(**cases):
+    return pytest.mark.parametrize("case", cases.values(), ids=cases.keys())
+
+
+def uneven(rows, groups, seed=0):
+    """Sizes as skewed as real routing's, of which about one in eight is zero."""
+    rng = np.random.default_rng(seed)
+    shares = rng.exponential(size=groups) * (rng.random(groups) > 1 / 8)
+    return tuple(rng.multinomial(rows, shares / shares.sum()).tolist())
 
 
 def row_ranges(sizes, m, count, offset=0):
@@ -62,6 +74,7 @@ class Case:
     offset: int | None = None
     groups: int | None = None  # How many the weights hold, with `offset`.
     precision: str | None = None
+    quantization: str | None = None
     sizes_dtype: str = "int32"
 
     def operands(self, *, integers=True):
@@ -93,6 +106,7 @@ class Case:
         function = _jitted(
             transpose_rhs=self.transpose_rhs,
             precision=self.precision,
+            quantization=self.quantization,
             preferred_element_type=self.out_dtype,
         )
         sizes = np.array(self.sizes, self.sizes_dtype)

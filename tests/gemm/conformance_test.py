@@ -11,31 +11,19 @@ import pytest
 import te_jax as te
 from te_jax._src.base.call import Call
 from te_jax._src.primitives import grouped_gemm as primitives
-from tests.gemm.cases import Case, answers, assert_exact, check, row_ranges, value_and_grads
-from tests.support import assert_close, relative_error
-
-GPU_BACKENDS = ["v2", "v2_portable", "v1"]
-INT32_MAX = 2**31 - 1
-
-
-@pytest.fixture(
-    params=["cpu", "reference", *(pytest.param(b, marks=pytest.mark.gpu) for b in GPU_BACKENDS)]
+from tests.gemm.cases import (
+    Case,
+    answers,
+    assert_exact,
+    check,
+    each,
+    row_ranges,
+    uneven,
+    value_and_grads,
 )
-def backend(request):
-    device = jax.devices("cuda" if request.param in GPU_BACKENDS else "cpu")[0]
-    with te.config.grouped_gemm_backend(request.param), jax.default_device(device):
-        yield request.param
+from tests.support import GPU_BACKENDS, assert_close, relative_error
 
-
-def each(**cases):
-    return pytest.mark.parametrize("case", cases.values(), ids=cases.keys())
-
-
-def uneven(rows, groups, seed=0):
-    """Sizes as skewed as real routing's, of which about one in eight is zero."""
-    rng = np.random.default_rng(seed)
-    shares = rng.exponential(size=groups) * (rng.random(groups) > 1 / 8)
-    return tuple(rng.multinomial(rows, shares / shares.sum()).tolist())
+INT32_MAX = 2**31 - 1
 
 
 FOUR_GROUPS = functools.partial(Case, 300, 72, 136, bias=True)
@@ -52,7 +40,7 @@ FOUR_GROUPS = functools.partial(Case, 300, 72, 136, bias=True)
     past_the_end=FOUR_GROUPS((200, 150, 1, 7)),
     sum_wraps_int32=FOUR_GROUPS((3, INT32_MAX, INT32_MAX, 5)),
 )
-def test_any_sizes(case, backend):
+def test_any_sizes(case, gemm_backend):
     check(case)
 
 
@@ -61,7 +49,7 @@ def test_any_sizes(case, backend):
     uint32=FOUR_GROUPS((7, 2**32 - 1, 5, 0), sizes_dtype="uint32"),
     int64=FOUR_GROUPS((7, -(2**32) + 9, 2**32 + 1, 5), sizes_dtype="int64"),
 )
-def test_sizes_of_other_dtypes_do_not_wrap(case, backend):
+def test_sizes_of_other_dtypes_do_not_wrap(case, gemm_backend):
     with jax.enable_x64(case.sizes_dtype == "int64"):
         check(case)
 
@@ -71,7 +59,7 @@ TWO_OF_FIVE = functools.partial(Case, 300, 72, 136, (9, 131, 0, 140, 11), groups
 
 @pytest.mark.memcheck
 @pytest.mark.parametrize("offset", [0, 1, 2, 3, 4, 5, -1, -2, INT32_MAX, -INT32_MAX - 1])
-def test_any_offset(offset, backend):
+def test_any_offset(offset, gemm_backend):
     check(TWO_OF_FIVE(offset=offset))
 
 
@@ -84,7 +72,7 @@ def test_any_offset(offset, backend):
     decode=Case(8, 128, 264, uneven(8, 64)),
     wide_result=FOUR_GROUPS((1, 130, 0, 129), out_dtype="float32", transpose_rhs=True),
 )
-def test_any_shape(case, backend):
+def test_any_shape(case, gemm_backend):
     check(case)
 
 
@@ -96,7 +84,7 @@ def test_any_shape(case, backend):
     most_groups=Case(700, 8, 8, uneven(690, 16_384)),
     empty_groups_between_tiles=Case(16, 64, 32, (8, 0, 8, 0), bias=True),
 )
-def test_extreme_shapes(case, backend):
+def test_extreme_shapes(case, gemm_backend):
     check(case)
 
 
@@ -126,31 +114,31 @@ def random_case(seed):
 
 
 @pytest.mark.parametrize("seed", range(16))
-def test_random_problems(seed, backend):
+def test_random_problems(seed, gemm_backend):
     check(random_case(seed))
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
-def test_real_numbers(dtype, backend):
+def test_real_numbers(dtype, gemm_backend):
     case = FOUR_GROUPS((1, 130, 0, 129), dtype)
     operands = case.operands(integers=False)
-    uses_tf32 = dtype == "float32" and backend in GPU_BACKENDS
+    uses_tf32 = dtype == "float32" and gemm_backend in GPU_BACKENDS
     assert_close(case.run(*operands), case.answers(*operands), "tf32" if uses_tf32 else dtype)
 
 
 @pytest.mark.parametrize(("dtype", "precision"), [("float32", "highest"), ("float64", None)])
-def test_full_precision_is_kept_or_refused(dtype, precision, backend):
+def test_full_precision_is_kept_or_refused(dtype, precision, gemm_backend):
     case = FOUR_GROUPS((1, 130, 0, 129), dtype, precision=precision)
     operands = case.operands(integers=False)
     with jax.enable_x64(dtype == "float64"):
-        if backend.startswith("v2"):
+        if gemm_backend.startswith("v2"):
             with pytest.raises(RuntimeError, match="the problem is unsupported"):
                 case.run(*operands)
         else:
             assert_close(case.run(*operands), case.answers(*operands), dtype)
 
 
-def test_long_sums_are_accumulated_in_float32(backend):
+def test_long_sums_are_accumulated_in_float32(gemm_backend):
     # In bfloat16 a running sum of ones stops at 256.
     for m, k in [(4096, 8), (8, 4096)]:
         operands = [np.ones(shape, jnp.bfloat16) for shape in [(m, k), (1, k, 8), (1, 8), (m, 8)]]
@@ -160,7 +148,7 @@ def test_long_sums_are_accumulated_in_float32(backend):
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 @pytest.mark.parametrize("operand", ["x", "w", "b", "dy"])
-def test_one_groups_poison_reaches_no_other(operand, poison, backend):
+def test_one_groups_poison_reaches_no_other(operand, poison, gemm_backend):
     case = FOUR_GROUPS((1, 130, 40, 129))
     x, w, b, dy = case.operands()
     expected = case.answers(x, w, b, dy)
@@ -175,7 +163,7 @@ def test_one_groups_poison_reaches_no_other(operand, poison, backend):
     assert not np.isfinite(actual["dx" if operand == "dy" else "y"][rows]).any()
 
 
-def test_one_rows_poison_reaches_no_other(backend):
+def test_one_rows_poison_reaches_no_other(gemm_backend):
     case = FOUR_GROUPS((1, 130, 40, 129))
     x, w, b, dy = case.operands()
     expected = case.answers(x, w, b, dy)
@@ -185,7 +173,7 @@ def test_one_rows_poison_reaches_no_other(backend):
         assert_exact(np.delete(actual[name], 77, 0), np.delete(expected[name], 77, 0))
 
 
-def test_every_run_gives_the_same_bits(backend):
+def test_every_run_gives_the_same_bits(gemm_backend):
     case = Case(3000, 72, 136, (2900, 0, 63, 37), "float16", "float32", bias=True)
     operands = case.operands(integers=False)
     first = case.run(*operands)
@@ -195,7 +183,7 @@ def test_every_run_gives_the_same_bits(backend):
 
 @pytest.mark.memcheck
 @pytest.mark.parametrize("out_dtype", ["bfloat16", "float32"])
-def test_the_weight_gradient_adds_to_an_initial_value(out_dtype, backend):
+def test_the_weight_gradient_adds_to_an_initial_value(out_dtype, gemm_backend):
     case = FOUR_GROUPS((1, 130, 0, 129))
     x, w, b, dy = case.operands()
     initial = (np.arange(w.size).reshape(w.shape) % 17).astype(out_dtype)
@@ -209,14 +197,14 @@ def test_the_weight_gradient_adds_to_an_initial_value(out_dtype, backend):
     assert_exact(add(x, dy, np.int32(case.sizes), initial), expected)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "reference"], indirect=True)
-def test_temporaries_do_not_grow_with_groups_times_rows(backend):
+@pytest.mark.parametrize("gemm_backend", ["cpu", "reference"], indirect=True)
+def test_temporaries_do_not_grow_with_groups_times_rows(gemm_backend):
     m, g, k = 32_768, 64, 1024
     x, w = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in [(m, k), (g, k, k)])
     sizes = jax.ShapeDtypeStruct((g,), jnp.int32)
     compiled = jax.jit(value_and_grads).lower(x, w, None, x, sizes).compile()
     operand_bytes = 2 * (x.size + w.size)
-    allowed = operand_bytes // 100 if backend == "cpu" else 10 * operand_bytes
+    allowed = operand_bytes // 100 if gemm_backend == "cpu" else 10 * operand_bytes
     assert compiled.memory_analysis().temp_size_in_bytes <= allowed < 2 * g * x.size
 
 
@@ -249,9 +237,9 @@ def test_model_sized_problems(case):
 
 @pytest.mark.gpu
 @pytest.mark.memcheck
-@pytest.mark.parametrize("backend", ["v2", "v2_portable"], indirect=True)
+@pytest.mark.parametrize("gemm_backend", ["v2", "v2_portable"], indirect=True)
 @pytest.mark.parametrize("margin", [129, 1024])
-def test_a_margin_leaves_few_sms_with_many_tiles_each(margin, backend):
+def test_a_margin_leaves_few_sms_with_many_tiles_each(margin, gemm_backend):
     with te.config.sm_margin(margin):
         check(Case(1500, 264, 520, uneven(1400, 6), bias=True))
 

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.gpu
     ("compute_type", "backend"), [("gpu_stream:collective", "v2"), ("device_host", "reference")]
 )
 def test_results_are_right_wherever_they_are_computed(compute_type, backend):
-    case = Case(32, 16, 24, (9, 0, 14, 6), "float32")
+    case = Case(32, 16, 24, (9, 0, 14, 6), "float32", bias=True)
     operands = case.operands()
 
     @jax.jit

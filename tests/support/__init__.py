@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+GPU_BACKENDS = ["v2", "v2_portable", "v1"]
+
 # Bounds on relative error, a few times what one rounding to the dtype costs.
 TOLERANCES = {"bfloat16": 6e-3, "float16": 8e-4, "tf32": 2e-3, "float32": 5e-6, "float64": 1e-13}
 

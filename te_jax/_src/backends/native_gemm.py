@@ -26,7 +26,7 @@ def product(
     """lhs [M,K], rhs [G,K,N] or [G,N,K], bias [G,N] -> [M,N]."""
     results = [result]
     if choice.backend == "v2":
-        results.append(_scratch(native.library.grouped_gemm_scratch_bytes(rhs.shape[0])))
+        results.append(scratch(native.library.grouped_gemm_scratch_bytes(rhs.shape[0])))
     return jax.ffi.ffi_call(f"te_grouped_gemm_{choice.backend}", results)(
         lhs,
         rhs,
@@ -54,7 +54,7 @@ def weight_grad(
     results = [result]
     if choice.backend == "v2":
         groups, k, n = result.shape
-        results.append(_scratch(native.library.weight_grad_scratch_bytes(groups, len(lhs), k, n)))
+        results.append(scratch(native.library.weight_grad_scratch_bytes(groups, len(lhs), k, n)))
     return jax.ffi.ffi_call(
         f"te_grouped_weight_grad_{choice.backend}",
         results,
@@ -75,7 +75,7 @@ def or_empty(operand: jax.Array | None, dtype: Any) -> jax.Array:
     return jnp.zeros(0, dtype) if operand is None else operand.astype(dtype)
 
 
-def _scratch(size: int) -> jax.ShapeDtypeStruct:
+def scratch(size: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((size,), np.uint8)
 
 

@@ -12,6 +12,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from te_jax._src.base import checks, versions
 from te_jax._src.base.call import Call
+from te_jax._src.base.quantized import QuantizedWeights, check_quantizable, check_quantization
+from te_jax._src.ops.fp8 import fp8_grouped_gemm
 from te_jax._src.primitives import grouped_gemm as primitives
 
 # The algorithms that keep no more of an operand than TF32 does.
@@ -27,7 +29,7 @@ _WITHIN_TF32 = (
 
 def grouped_gemm(
     lhs: ArrayLike,
-    rhs: ArrayLike,
+    rhs: ArrayLike | QuantizedWeights,
     group_sizes: ArrayLike,
     precision: PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
@@ -45,7 +47,7 @@ def grouped_gemm(
 
     Args:
       lhs: [M,K], with each group's rows together and the groups in order.
-      rhs: [G,K,N], or [G,N,K] with `transpose_rhs`.
+      rhs: [G,K,N], or [G,N,K] with `transpose_rhs`. `QuantizedWeights` imply FP8.
       group_sizes: [G] integers, read on the device. A negative size counts as 0, and sizes that add
         up past M are cut there.
       precision: As in `jax.lax.dot`. On a GPU, float32 is multiplied in TF32 unless it is highest.
@@ -55,18 +57,18 @@ def grouped_gemm(
       out_sharding: The result's sharding on an Explicit mesh; by default lhs's M and rhs's N.
       bias: [G,N], cast to the result's dtype.
       transpose_rhs: Whether `rhs` is [G,N,K]. It costs no copy.
-      quantization: Must be None.
+      quantization: None, or "fp8" for a block-scaled FP8 product and input gradient.
 
     Returns:
       [M,N].
     """
     call = Call.here("grouped_gemm")
-    if quantization is not None:
-        raise ValueError(f"quantization must be None; got {quantization!r}.")
+    check_quantization(quantization)
     if not isinstance(transpose_rhs, (bool, np.bool_)):
         raise TypeError(f"transpose_rhs must be a bool; got {transpose_rhs!r}.")
 
-    lhs, rhs = checks.as_array("lhs", lhs), checks.as_array("rhs", rhs)
+    lhs = checks.as_array("lhs", lhs)
+    rhs = rhs if isinstance(rhs, QuantizedWeights) else checks.as_array("rhs", rhs)
     m, k = checks.check_shape("lhs", lhs, "M K")
     checks.check_shape("rhs", rhs, "G N K" if transpose_rhs else "G K N", K=k)
     g, n = rhs.shape[0], rhs.shape[1 if transpose_rhs else 2]
@@ -74,22 +76,37 @@ def grouped_gemm(
     checks.check_limit("groups in rhs", g, checks.MAX_GROUPS)
     sizes, offset = _checked_groups(call, group_sizes, group_offset, m, g)
 
-    operand_dtype, kernel_dtype, result_dtype = promote(lhs, rhs, preferred_element_type)
+    like_rhs = lhs if isinstance(rhs, QuantizedWeights) else rhs
+    operand_dtype, kernel_dtype, result_dtype = promote(lhs, like_rhs, preferred_element_type)
     if bias is not None:
-        bias = checks.as_float("bias", bias).astype(kernel_dtype)
+        bias = checks.as_float("bias", bias)
         checks.check_shape("bias", bias, "G N", G=g, N=n)
+    full_precision = wants_full_precision(precision)
+    params: dict[str, Any] = {
+        "call": call,
+        "transpose_rhs": bool(transpose_rhs),
+        "out_spec": _checked_spec(out_sharding),
+    }
+
+    if quantization or isinstance(rhs, QuantizedWeights):
+        for name, dtype in {
+            "lhs": lhs.dtype,
+            "rhs": like_rhs.dtype,
+            "the result": result_dtype,
+        }.items():
+            check_quantizable(name, dtype)
+        bias = None if bias is None else bias.astype(result_dtype)
+        return fp8_grouped_gemm(lhs, rhs, sizes, offset, bias, out_dtype=result_dtype, **params)
 
     return primitives.product(
         lhs.astype(operand_dtype),
         rhs.astype(operand_dtype),
         sizes,
         offset,
-        bias,
-        call=call,
-        transpose_rhs=bool(transpose_rhs),
+        None if bias is None else bias.astype(kernel_dtype),
         out_dtype=kernel_dtype,
-        full_precision=wants_full_precision(precision),
-        out_spec=_checked_spec(out_sharding),
+        full_precision=full_precision,
+        **params,
     ).astype(result_dtype)
 
 

@@ -46,7 +46,7 @@ def product(
     `lhs` and `rhs` have one dtype, and `out_dtype` is that or float32.
     """
     return product_p(
-        *_present(lhs, rhs, sizes, offset, bias),
+        *present(lhs, rhs, sizes, offset, bias),
         call=call,
         transpose_rhs=transpose_rhs,
         out_dtype=np.dtype(out_dtype or lhs.dtype),
@@ -70,7 +70,7 @@ def weight_grad(
 ) -> jax.Array:
     """lhs [M,K], rhs [M,N] -> [G,K,N], added in place to `initial`, whose dtype it then takes."""
     return weight_grad_p(
-        *_present(lhs, rhs, sizes, offset, initial),
+        *present(lhs, rhs, sizes, offset, initial),
         call=call,
         num_groups=num_groups,
         out_dtype=np.dtype(out_dtype or lhs.dtype) if initial is None else initial.dtype,
@@ -80,17 +80,27 @@ def weight_grad(
 
 
 def bias_grad(
-    cotangent: jax.Array, sizes: jax.Array, offset: jax.Array | None = None, **params: Any
+    cotangent: jax.Array,
+    sizes: jax.Array,
+    offset: jax.Array | None = None,
+    *,
+    out_spec: PartitionSpec | None = None,
+    **params: Any,
 ) -> jax.Array:
     """[M,N] -> [G,N]: the sum of each group's rows. `params` are `weight_grad`'s."""
+    if out_spec is not None:
+        g, n = out_spec.partitions
+        params["out_spec"] = out_spec.update(partitions=(g, None, n))
     return weight_grad(_ones_for(cotangent), cotangent, sizes, offset, **params)[:, 0]
 
 
-def _present(*operands: Any) -> list[Any]:
+def present(*operands: Any) -> list[Any]:
+    """The operands that are not None."""
     return [operand for operand in operands if operand is not None]
 
 
-def _offset_and_addend(extras: Sequence[Any]) -> tuple[Any, Any]:
+def offset_and_addend(extras: Sequence[Any]) -> tuple[Any, Any]:
+    """The optional operands, told apart by rank. An absent one is None."""
     ranks = [getattr(x, "aval", x).ndim for x in extras]  # Arrays, types or symbolic tangents.
     offset = extras[0] if ranks[:1] == [1] else None
     return offset, extras[-1] if ranks and ranks[-1] > 1 else None
@@ -122,7 +132,7 @@ def _select(target: Target, lhs: Any, rhs: Any, sizes: Any, *extras: Any, **para
         dtype=lhs.dtype,
         out_dtype=params["out_dtype"],
         full_precision=params["full_precision"],
-        has_bias=is_product and _offset_and_addend(extras)[1] is not None,
+        has_bias=is_product and offset_and_addend(extras)[1] is not None,
     )
     return select_grouped_gemm(problem, target, params["call"].options)
 
@@ -130,7 +140,7 @@ def _select(target: Target, lhs: Any, rhs: Any, sizes: Any, *extras: Any, **para
 def _run_product(
     choice: Choice, results: Types, *operands: Any, transpose_rhs: bool, **params: Any
 ) -> list[jax.Array]:
-    operands = (*operands[:3], *_offset_and_addend(operands[3:]))
+    operands = (*operands[:3], *offset_and_addend(operands[3:]))
     if choice.backend == "reference":
         run = functools.partial(reference_gemm.product, out_dtype=results[0].dtype)
     else:
@@ -142,7 +152,7 @@ def _run_weight_grad(
     choice: Choice, results: Types, *operands: Any, **params: Any
 ) -> list[jax.Array]:
     (result,) = results
-    operands = (*operands[:3], *_offset_and_addend(operands[3:]))
+    operands = (*operands[:3], *offset_and_addend(operands[3:]))
     if choice.backend == "reference":
         groups, dtype = result.shape[0], result.dtype
         return [reference_gemm.weight_grad(*operands, num_groups=groups, out_dtype=dtype)]
@@ -158,7 +168,7 @@ def _tuning(*, call: Call, full_precision: bool, **_: Any) -> dict[str, Any]:
 
 
 def _split(*operands: Any, **params: Any) -> Split:
-    offset, addend = _offset_and_addend(operands[3:])
+    offset, addend = offset_and_addend(operands[3:])
     is_product = operands[1].ndim == 3
     if is_product:
         rhs_dims, addend_dims, result_dims = "gnk" if params["transpose_rhs"] else "gkn", "gn", "mn"
@@ -166,23 +176,24 @@ def _split(*operands: Any, **params: Any) -> Split:
         rhs_dims, addend_dims, result_dims = "mn", "gkn", "gkn"
     dims = ["mk", rhs_dims, "_"]
     dims += ["_"] * (offset is not None) + [addend_dims] * (addend is not None)
-    localize = functools.partial(
-        _localize,
+    to_shard = functools.partial(
+        localize,
         rows=operands[0].shape[0],
         num_groups=operands[1].shape[0] if is_product else params["num_groups"],
     )
-    return Split(f"{','.join(dims)}->{result_dims}", "gmnk", disjoint="g", localize=localize)
+    return Split(f"{','.join(dims)}->{result_dims}", "gmnk", disjoint="g", localize=to_shard)
 
 
-def _localize(
+def localize(
     position: Mapping[str, jax.Array],
     results: Types,
     *operands: jax.Array,
     rows: int,
     num_groups: int,
 ) -> list[jax.Array]:
+    """Turns the sizes, offset and addend of the whole problem into those of one shard."""
     lhs, rhs, sizes, *extras = operands
-    offset, addend = _offset_and_addend(extras)
+    offset, addend = offset_and_addend(extras)
     is_product = rhs.ndim == 3
     if "g" in position:
         local_groups = (rhs if is_product else results[0]).shape[0]
@@ -193,7 +204,7 @@ def _localize(
     summed = "k" if is_product else "m"
     if summed in position and addend is not None:
         addend = jnp.where(position[summed] == 0, addend, 0)
-    return _present(lhs, rhs, sizes, offset, addend)
+    return present(lhs, rhs, sizes, offset, addend)
 
 
 product_p = Primitive(
@@ -215,13 +226,13 @@ def _jvp(
     primitive: Primitive, primals: Sequence[Any], tangents: Sequence[Any], **params: Any
 ) -> tuple[Sequence[Any], list[Any]]:
     lhs, rhs, sizes, *extras = primals
-    offset, _ = _offset_and_addend(extras)
-    _, addend_dot = _offset_and_addend(tangents[3:])
+    offset, _ = offset_and_addend(extras)
+    _, addend_dot = offset_and_addend(tangents[3:])
     (out,) = primitive(*primals, **params)
     params["out_specs"] = (jax.typeof(out).sharding.spec,)
 
     def term(lhs: jax.Array, rhs: jax.Array, **changes: Any) -> jax.Array:
-        return primitive(*_present(lhs, rhs, sizes, offset), **params | changes)[0]
+        return primitive(*present(lhs, rhs, sizes, offset), **params | changes)[0]
 
     terms = []
     if not isinstance(tangents[0], ad.Zero):
@@ -230,7 +241,9 @@ def _jvp(
         terms.append(term(lhs, tangents[1]))
     if addend_dot is not None and not isinstance(addend_dot, ad.Zero):
         if primitive is product_p:
-            weights = jnp.pad(addend_dot[:, None], ((0, 0), (0, _ONES - 1), (0, 0)))
+            # Not jnp.pad: it is a jit, which XLA cannot compile inside a stream annotation.
+            padding = [(0, 0, 0), (0, _ONES - 1, 0), (0, 0, 0)]
+            weights = jax.lax.pad(addend_dot[:, None], np.zeros((), out.dtype), padding)
             addend_dot = term(_ones_for(out), weights, transpose_rhs=False)
         terms.append(addend_dot)
     if not terms:
@@ -246,7 +259,7 @@ def _transpose(
     **params: Any,
 ) -> list[Any]:
     lhs, rhs, sizes, *extras = operands
-    offset, addend = _offset_and_addend(extras)
+    offset, addend = offset_and_addend(extras)
     grads: list[Any] = [None] * len(operands)
     (cotangent,) = cotangents
     if isinstance(cotangent, ad.Zero):
@@ -277,7 +290,8 @@ def _transpose(
         pair = (cotangent, lhs) if transposed else (lhs, cotangent)
         grads[1] = grad(weight_grad, rhs, *pair, num_groups=rhs.aval.shape[0])
     if ad.is_undefined_primal(addend):
-        grads[-1] = bias_grad(cotangent, sizes, offset, num_groups=addend.aval.shape[0], **common)
+        common |= {"num_groups": addend.aval.shape[0], "out_spec": addend.aval.sharding.spec}
+        grads[-1] = bias_grad(cotangent, sizes, offset, **common)
     return grads
 
 

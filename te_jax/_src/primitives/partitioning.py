@@ -27,6 +27,8 @@ class Split:
       equation: A letter for each dimension. Shards of a letter that a result lacks are summed.
       letters: Those that may be split; where two want one mesh axis, the earlier gets it.
       disjoint: Summed letters whose shards each fill other elements, so sums need no widening.
+      block: A capital letter counts blocks of this many of its small letter's elements. It is split
+        along with that letter, which must then divide into whole blocks.
       localize: Adapts one shard's operands, given its position along each split letter and its
         result types: `localize(position, results, *operands) -> operands`.
     """
@@ -34,6 +36,7 @@ class Split:
     equation: str
     letters: str
     disjoint: str = ""
+    block: int = 1
     localize: Callable[..., Sequence[Any]] | None = None
 
     @classmethod
@@ -51,18 +54,19 @@ class Split:
         return self.equation.split("->")[1].split(",")
 
 
-def _assign(letters: str, dims: Sequence[str], arrays: Sequence[Any], mesh: Any) -> dict[str, Axes]:
+def _assign(split: Split, letters: str, arrays: Sequence[Any], mesh: Any) -> dict[str, Axes]:
     """Gives each letter the first axes that some array shards it over and that are still free."""
     plan: dict[str, Axes] = {}
     for letter in letters:
-        for names, array in zip(dims, arrays, strict=True):
+        block = split.block if letter.upper() in split.equation else 1
+        for names, array in zip(split.operands + split.results, arrays, strict=False):
             if letter in plan or letter not in names:
                 continue
             dim = names.index(letter)
             spec = (*array.sharding.spec.partitions, *[None] * array.ndim)
             taken = {axis for axes in plan.values() for axis in axes}
             axes = tuple(axis for axis in axes_of(spec[dim]) if axis not in taken)
-            if axes and array.shape[dim] % _count(mesh, axes) == 0:
+            if axes and array.shape[dim] % (block * _count(mesh, axes)) == 0:
                 plan[letter] = axes
     return plan
 
@@ -72,7 +76,7 @@ def _count(mesh: Any, axes: Axes) -> int:
 
 
 def _specs(dims: Sequence[str], plan: Mapping[str, Axes]) -> list[PartitionSpec]:
-    return [PartitionSpec(*map(plan.get, names)) for names in dims]
+    return [PartitionSpec(*map(plan.get, names.lower())) for names in dims]
 
 
 def _local_types(
@@ -82,7 +86,7 @@ def _local_types(
         jax.ShapeDtypeStruct(
             [
                 size // _count(mesh, plan.get(letter, ()))
-                for letter, size in zip(names, x.shape, strict=True)
+                for letter, size in zip(names.lower(), x.shape, strict=True)
             ],
             x.dtype,
         )
@@ -91,15 +95,15 @@ def _local_types(
 
 
 def _plan(split: Split, operands: Sequence[Any], results: Sequence[Any], mesh: Any) -> dict:
-    return _assign(split.letters, split.operands + split.results, [*operands, *results], mesh)
+    return _assign(split, split.letters, [*operands, *results], mesh)
 
 
 def infer_shardings(split: Split, operands: Sequence[Any], mesh: Any) -> list[NamedSharding]:
     """Each result's dimensions are sharded like the operands' of the same letter."""
     shardings = []
     for names in split.results:
-        letters = "".join(letter for letter in names if letter in split.letters)
-        (spec,) = _specs([names], _assign(letters, split.operands, operands, mesh))
+        letters = "".join(letter for letter in names.lower() if letter in split.letters)
+        (spec,) = _specs([names], _assign(split, letters, operands, mesh))
         shardings.append(NamedSharding(mesh, spec))
     return shardings
 
@@ -113,7 +117,7 @@ def _on_one_shard(
     run: Run, split: Split, plan: Mapping[str, Axes], results: Sequence[Any], mesh: Any
 ) -> Callable[..., list[jax.Array]]:
     types = _local_types(split.results, results, plan, mesh)
-    summed = [[letter for letter in plan if letter not in names] for names in split.results]
+    summed = [[letter for letter in plan if letter not in names.lower()] for names in split.results]
     partial_types = [
         t.update(dtype=jnp.promote_types(t.dtype, jnp.float32))
         if jnp.issubdtype(t.dtype, jnp.floating) and set(letters) - set(split.disjoint)

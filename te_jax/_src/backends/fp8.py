@@ -1,0 +1,112 @@
+"""FP8 on one device: quantising, the H100's product, and its emulation everywhere else."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from te_jax._src.backends import native_gemm, reference_gemm
+from te_jax._src.backends.choice import Choice, Target
+from te_jax._src.backends.routing_reference import take
+from te_jax._src.backends.select import Problem, select_grouped_gemm
+from te_jax._src.base import native, quantized
+from te_jax._src.base.options import Options
+from te_jax._src.base.quantized import ALIGNMENT, BLOCK, FP8, QuantizedRows, QuantizedWeights
+
+FP8_KERNEL = "wgmma_fp8"
+_LARGEST_FP8 = 448
+_TINY = 2.0**-100  # Keeps the scale of a block of zeros invertible.
+
+
+def select_fp8(problem: Problem, target: Target, options: Options) -> Choice:
+    """The FP8 kernel where V2 would run wgmma, or else a backend for the dequantised operands."""
+    problem = dataclasses.replace(
+        problem, dtype=np.dtype(jnp.bfloat16), full_precision=False, quantization="fp8"
+    )
+    choice = select_grouped_gemm(problem, target, options)
+    if choice.kernel == "wgmma":
+        reason = "wgmma FP8 kernel: e4m3 on compute capability 9.0"
+        return dataclasses.replace(choice, reason=reason, kernel=FP8_KERNEL)
+    reason = f"FP8 is emulated on dequantised operands, without FP8 tensor cores; {choice.reason}"
+    return dataclasses.replace(choice, reason=reason)
+
+
+def _round(blocks: jax.Array, axes: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
+    """The values and scales of blocks that extend along `axes`."""
+    blocks = blocks.astype(jnp.float32)
+    largest = jnp.abs(blocks).max(axes, keepdims=True)
+    scales = jnp.maximum(largest, _TINY) * np.float32(1 / _LARGEST_FP8)
+    # XLA may otherwise cancel this conversion against the one that dequantises.
+    values = jax.lax.optimization_barrier((blocks * (1 / scales)).astype(FP8))
+    return values, scales.squeeze(axes)
+
+
+def quantize_rows(
+    choice: Choice,
+    results: QuantizedRows,
+    x: jax.Array,
+    row_slots: jax.Array | None,
+    top_k: int,
+) -> QuantizedRows:
+    """x [T,K] -> each of its rows, or row `slot // top_k` for each of `row_slots` [R]."""
+    m, padded_k = results.values.shape
+    if choice.backend == "v2" and x.size and results.values.size:
+        call = jax.ffi.ffi_call("te_quantize_rows_v2", list(results))
+        slots = native_gemm.or_empty(row_slots, np.int32)
+        return QuantizedRows(*call(x, slots, top_k=np.int32(top_k)))
+    rows = x if row_slots is None else take(x, row_slots // top_k)
+    kb = results.scales.shape[0]
+    values, scales = _round(quantized.pad_to(rows, BLOCK).reshape(m, kb, BLOCK), (2,))
+    return QuantizedRows(values.reshape(m, kb * BLOCK)[:, :padded_k], scales.T)
+
+
+def quantize_weights(weights: jax.Array, gated: bool) -> tuple[jax.Array, jax.Array]:
+    """[..., K, N] -> values [..., N, padded K] and scales [..., blocks of N, blocks of K]."""
+    *leading, k, n = weights.shape
+    nb, kb = quantized.num_blocks(n, gated), quantized.num_blocks(k)
+    weights = weights.mT
+    weights = quantized.pad_halves(weights, -2) if gated else quantized.pad_to(weights, BLOCK, -2)
+    blocks = quantized.pad_to(weights, BLOCK).reshape(*leading, nb, BLOCK, kb, BLOCK)
+    values, scales = _round(blocks, (-3, -1))
+    values = values.reshape(*leading, nb * BLOCK, kb * BLOCK)[..., : k + -k % ALIGNMENT]
+    return quantized.unpad_halves(values, n, -2) if gated else values[..., :n, :], scales
+
+
+def product(
+    choice: Choice,
+    result: jax.ShapeDtypeStruct,
+    lhs: QuantizedRows,
+    rhs: QuantizedWeights,
+    sizes: jax.Array,
+    offset: jax.Array | None,
+    bias: jax.Array | None,
+    *,
+    sm_margin: int,
+) -> jax.Array:
+    """lhs [M,K], ungated rhs [G,K,N], bias [G,N] -> [M,N]. Both have the same padded K."""
+    if choice.kernel == FP8_KERNEL:
+        scratch = native_gemm.scratch(native.library.grouped_gemm_scratch_bytes(rhs.shape[0]))
+        return jax.ffi.ffi_call("te_grouped_gemm_fp8", [result, scratch])(
+            *lhs,
+            *rhs.to_blocks(),
+            sizes,
+            native_gemm.or_empty(offset, np.int32),
+            native_gemm.or_empty(bias, result.dtype),
+            sm_margin=np.int32(sm_margin),
+        )[0]
+
+    # bfloat16 is twice as fast on a GPU, and loses no more than rounding the result to it does.
+    on_gpu = choice.backend in ("v1", "v2")
+    dtype = jnp.bfloat16 if on_gpu and result.dtype == jnp.bfloat16 else jnp.float32
+    operands = lhs.dequantize(dtype), rhs.dequantize(dtype).mT, sizes, offset, bias
+    if choice.backend == "reference":
+        return reference_gemm.product(*operands, transpose_rhs=True, out_dtype=result.dtype)
+    return native_gemm.product(
+        choice,
+        result.update(dtype=dtype),
+        *operands,
+        transpose_rhs=True,
+        full_precision=False,
+        sm_margin=sm_margin,
+    ).astype(result.dtype)

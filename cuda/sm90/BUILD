@@ -1,15 +1,21 @@
 load("//cuda:defs.bzl", "cuda_library")
-load("//tools:cc.bzl", "cc_library")
+load("//tools:cc.bzl", "cc_library", "cc_test")
 
 cc_library(
     name = "schedule",
     hdrs = ["schedule.h"],
-    visibility = ["//tests:__subpackages__"],
     deps = ["//cc/base"],
+)
+
+cc_test(
+    name = "schedule_test",
+    srcs = ["schedule_test.cc"],
+    deps = [":schedule"],
 )
 
 _PUBLIC_HEADERS = [
     "experts.h",
+    "fp8.h",
     "grouped_gemm.h",
 ]
 
@@ -22,7 +28,10 @@ cuda_library(
             "*.cuh",
             "*.h",
         ],
-        exclude = _PUBLIC_HEADERS + ["schedule.h"],
+        exclude = _PUBLIC_HEADERS + [
+            "schedule.h",
+            "schedule_test.cc",
+        ],
     ),
     hdrs = _PUBLIC_HEADERS,
     archs = ["sm_90a"],

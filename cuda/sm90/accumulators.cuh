@@ -21,8 +21,8 @@ struct Accumulators : Geometry<kSplit> {
   // `warp` counts the math warps. The strip is numbered within the block.
   __device__ static int Strip(int warp, int own) { return warp / 4 * G::kStripsPerWarpgroup + own; }
 
-  // Calls `visit(sums, count, column)` for each of the thread's columns, numbered within the tile.
-  // Of the column's `count` values, the i-th is sums[Index(i)] and lies in the share's Row(i).
+  // Calls `visit(sums, column)` for each of the thread's columns, numbered within the tile. The
+  // i-th of its kPerColumn values is sums[Index(i)], and lies in the share's row Row(warp, i).
   template <typename Visit>
   __device__ __forceinline__ void ForEachColumn(const Share& share, int warp, Visit visit) {
 #pragma unroll
@@ -37,7 +37,7 @@ struct Accumulators : Geometry<kSplit> {
   }
   static constexpr int kPerColumn = kPerStrip / 2;
   __device__ static constexpr int Index(int i) { return i / 2 * 4 + i % 2; }
-  __device__ static int Row(int i) { return i / 2 * 8 + i % 2 + Lane() % 4 * 2; }
+  __device__ static int Row(int /*warp*/, int i) { return i / 2 * 8 + i % 2 + Lane() % 4 * 2; }
 };
 
 // Rounds a finished tile and hands it to the epilogue, transposed, through the two chunk slots.
@@ -46,11 +46,14 @@ struct Accumulators : Geometry<kSplit> {
 template <typename T, Split kSplit>
 class ChunkSender {
   using G = Geometry<kSplit>;
+  static constexpr int kChunkSlots = 2;
   // One stmatrix moves 16 rows of the warp's 16 columns of a strip, and a chunk takes four.
   static constexpr int kMovesPerStrip = 4 / G::kStripsPerWarpgroup;
   using Packed = uint32_t[4][4];
 
  public:
+  using Shared = SharedMemory</*kStages=*/4, kChunkSlots>;
+
   __device__ ChunkSender(Shared& shared, int warp) : shared_(shared), warp_(warp) {}
 
   __device__ __forceinline__ void Send(const Accumulators<kSplit>& from, int chunks) {
@@ -123,31 +126,6 @@ class ChunkSender {
   uint32_t position_ = 0;
   bool holds_first_ = false, holds_second_ = false;
   Packed first_, second_;
-};
-
-// The epilogue's end of the chunk ring.
-template <Split kSplit>
-class ChunkReceiver {
-  using G = Geometry<kSplit>;
-
- public:
-  __device__ explicit ChunkReceiver(Shared& shared) : shared_(shared) {}
-
-  __device__ void Acquire() { shared_.chunks.WaitFull(position_); }
-  __device__ void Release() { ArriveForWarp(shared_.chunks.Empty(position_++)); }
-
-  __device__ const void* Strip(int strip) const {
-    return shared_.ChunkAt(position_).rows[strip * G::kChunkRows];
-  }
-
-  __device__ Vector Read(int row, int vector) const {
-    return shared_.ChunkAt(position_)
-        .rows[vector / 8 * G::kChunkRows + row][Swizzle(row, vector % 8)];
-  }
-
- private:
-  Shared& shared_;
-  uint32_t position_ = 0;
 };
 
 }  // namespace te_jax::sm90

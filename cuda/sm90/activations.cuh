@@ -1,6 +1,9 @@
 #pragma once
 
+#include <type_traits>
+
 #include "cc/base/experts.h"
+#include "cuda/sm90/constant.cuh"
 
 namespace te_jax::sm90 {
 
@@ -51,6 +54,14 @@ __device__ __forceinline__ Activated Activate(float gate, float up) {
     if (kActivation == Activation::kRelu) return {relu, gate > 0 ? 1.f : 0.f, 0};
     return {relu * relu, 2 * relu, 0};
   }
+}
+
+// Calls `function` with `activation` as a compile-time constant.
+template <typename Function>
+__device__ __forceinline__ void WithActivation(Activation activation, Function function) {
+  WithConstant<0, int(Activation::kSquaredRelu)>(int(activation), [&](auto code) TE_INLINE {
+    function(std::integral_constant<Activation, Activation(code.value)>());
+  });
 }
 
 }  // namespace te_jax::sm90

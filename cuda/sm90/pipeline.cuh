@@ -15,24 +15,8 @@ inline constexpr int kClusterSize = 2;
 inline constexpr int kWarpSize = 32;
 inline constexpr uint32_t kAllLanes = ~0u;
 
-// A block's warps, in order: one that starts TMA loads, one that draws tiles, those that gather
-// tokens, the epilogue's, and two warpgroups of math warps, each with half of the columns.
-template <bool kGathers>
-struct Roles {
-  static constexpr int kGatherWarps = kGathers ? 2 : 0;
-  static constexpr int kEpilogueWarps = kGathers ? 4 : 2;
-  static constexpr int kMathWarps = 8;
-  static constexpr int kFirstEpilogueWarp = 2 + kGatherWarps;
-  static constexpr int kFirstMathWarp = kFirstEpilogueWarp + kEpilogueWarps;
-  static constexpr int kThreads = (kFirstMathWarp + kMathWarps) * kWarpSize;
-
-  // Registers a thread. Without gathering, the epilogue is in the loaders' warpgroup.
-  static constexpr int kLoaderRegisters = kGathers ? 56 : 72;
-  static constexpr int kEpilogueRegisters = 72;
-  static constexpr int kMathRegisters = kGathers ? 192 : 216;
-  // ptxas fits each instruction into the registers that a thread is launched with.
-  static constexpr int kMaxWgmmaN = kGathers ? 128 : 256;
-};
+// Two warpgroups, each with half of the block's columns.
+inline constexpr int kMathWarps = 8;
 
 __device__ __forceinline__ int Lane() { return threadIdx.x % kWarpSize; }
 
@@ -68,8 +52,6 @@ __device__ __forceinline__ void Wait(const Barrier& barrier, uint32_t phase) {
 // A ring of slots. Each side counts the slots it has used, and that count is its position.
 template <uint32_t kSlots>
 struct Ring {
-  static_assert((kSlots & (kSlots - 1)) == 0, "positions wrap round 32 bits");
-
   Barrier full[kSlots];
   Barrier empty[kSlots];
 
@@ -93,14 +75,13 @@ struct Ring {
   __device__ static uint32_t Lap(uint32_t position) { return position / kSlots % 2; }
 };
 
-// How a block's part of a tile lies in registers and in shared memory. The result's columns are
-// on wgmma's M axis, in strips of 64, and its rows on the N axis.
+// The shape of a block's part of a tile, with columns in strips of 64.
 template <Split kSplit>
 struct Geometry {
   static constexpr int kStripsPerWarpgroup = kSplit == Split::kColumns ? 1 : 2;
   static constexpr int kStrips = 2 * kStripsPerWarpgroup;
   static constexpr int kMaxHeight = kTileSize / kStripsPerWarpgroup;
-  static constexpr int kHeightStep = kRowStep / kStripsPerWarpgroup;
+
   // The result leaves in up to four chunks of whole rows.
   static constexpr int kChunkRows = kMaxHeight / 4;
 
@@ -121,11 +102,10 @@ struct alignas(1024) Chunk {
   Vector rows[128][kSwizzleBytes / sizeof(Vector)];
 };
 
-inline constexpr int kStages = 4;
-inline constexpr int kChunkSlots = 2;
-inline constexpr int kTileSlots = 4;
+template <int kStages, int kChunkSlots>
+struct SharedMemory {
+  static constexpr int kTileSlots = 4;
 
-struct Shared {
   Stage stage_slots[kStages];
   Chunk chunk_slots[kChunkSlots];
   Tile tile_slots[kTileSlots];
@@ -137,13 +117,47 @@ struct Shared {
   __device__ Stage& StageAt(uint32_t position) { return stage_slots[stages.Index(position)]; }
   __device__ Chunk& ChunkAt(uint32_t position) { return chunk_slots[chunks.Index(position)]; }
   __device__ Tile& TileAt(uint32_t position) { return tile_slots[tiles.Index(position)]; }
+
+  // Called by each math warp. Both blocks' loaders write into a stage, so both must hear.
+  __device__ void ReleaseStage(uint32_t position) {
+    stages.Empty(position).arrive(/*cta_id=*/Lane(), Lane() < kClusterSize);
+  }
 };
-static_assert(sizeof(Shared) <= 227 * 1024);
 
 // Arrives once for the warp, after all its lanes' accesses.
 __device__ __forceinline__ void ArriveForWarp(const Barrier& barrier) {
   __syncwarp();
   if (Lane() == 0) barrier.arrive();
 }
+
+// Arrives once the thread's cp.async copies so far have landed.
+__device__ __forceinline__ void ArriveAfterCopies(const Barrier& barrier) {
+  cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<const uint64_t*>(&barrier));
+}
+
+// The epilogue's end of the chunk ring.
+template <typename Math>
+class ChunkReceiver {
+ public:
+  using G = Geometry<Math::kSplit>;
+
+  __device__ explicit ChunkReceiver(typename Math::Shared& shared) : shared_(shared) {}
+
+  __device__ void Acquire() { shared_.chunks.WaitFull(position_); }
+  __device__ void Release() { ArriveForWarp(shared_.chunks.Empty(position_++)); }
+
+  __device__ const void* Strip(int strip) const {
+    return shared_.ChunkAt(position_).rows[strip * G::kChunkRows];
+  }
+
+  __device__ Vector Read(int row, int vector) const {
+    const Chunk& chunk = shared_.ChunkAt(position_);
+    return chunk.rows[vector / 8 * G::kChunkRows + row][Swizzle(row, vector % 8)];
+  }
+
+ private:
+  typename Math::Shared& shared_;
+  uint32_t position_ = 0;
+};
 
 }  // namespace te_jax::sm90

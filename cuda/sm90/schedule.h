@@ -10,8 +10,7 @@ namespace te_jax::sm90 {
 
 // A cluster of two blocks computes up to kTileSize x kTileSize of the result at a time.
 inline constexpr int32_t kTileSize = 256;
-// Rows lie on wgmma's N axis, so a tile's height is any multiple of this.
-inline constexpr int32_t kRowStep = 16;
+
 // The reduction advances by this much for each pipeline stage.
 inline constexpr int32_t kBlockSize = 64;
 
@@ -75,12 +74,13 @@ struct ProductSchedule {
 
   int32_t depth;
   int32_t column_tiles;
+  int32_t row_step;  // The math computes a multiple of this many rows.
   int32_t band;
 
   // Tiles of different heights drift apart, so a band's rows should stay in L2 for their whole
   // depth: 16 MiB of them. Fewer than three tiles would load the weights too often.
-  static ProductSchedule For(int32_t depth, int32_t column_tiles) {
-    return {depth, column_tiles, Max(3, Min(8, (1 << 15) / depth))};
+  static ProductSchedule For(int32_t depth, int32_t column_tiles, int32_t row_step) {
+    return {depth, column_tiles, row_step, Max(3, Min(8, (1 << 15) / depth))};
   }
 
   TE_HOST_DEVICE int32_t Items(int32_t rows) const {
@@ -90,7 +90,7 @@ struct ProductSchedule {
   TE_HOST_DEVICE Tile TileOf(const Span& span, int32_t index) const {
     const int32_t row_tiles = CeilDiv(span.rows.size, kTileSize);
     const TilePosition at = WalkInBands(index, row_tiles, column_tiles, band);
-    return {span.group, EvenPart(span.rows, kRowStep, row_tiles, at.row), at.column,
+    return {span.group, EvenPart(span.rows, row_step, row_tiles, at.row), at.column,
             Range{0, span.group == kNoGroup ? 0 : depth}};
   }
 };
@@ -103,9 +103,10 @@ struct WeightGradSchedule {
   // A shorter piece would cost more to store and add than to compute.
   static constexpr int32_t kMinPieceRows = 1024;
 
+  static constexpr int32_t kBand = 8;
+
   int32_t result_rows;
   int32_t column_tiles;
-  int32_t band;
 
   TE_HOST_DEVICE int32_t RowTiles() const { return CeilDiv(result_rows, kTileSize); }
   TE_HOST_DEVICE int32_t Tiles() const { return RowTiles() * column_tiles; }
@@ -129,7 +130,7 @@ struct WeightGradSchedule {
   TE_HOST_DEVICE Tile TileOf(const Span& span, int32_t index) const {
     const int32_t tiles = span.items / span.pieces;
     const TilePosition at =
-        WalkInBands(span.first_tile + index % tiles, RowTiles(), column_tiles, band);
+        WalkInBands(span.first_tile + index % tiles, RowTiles(), column_tiles, kBand);
     const int32_t top = at.row * kTileSize;
     return {span.group, Range{top, Min(kTileSize, result_rows - top)}, at.column,
             EvenPart(span.rows, kBlockSize, span.pieces, index / tiles),
@@ -154,13 +155,12 @@ struct Share {
   }
 };
 
-template <Split kSplit>
-TE_HOST_DEVICE Share ShareOf(const Tile& tile, int32_t rank) {
-  const int32_t height = RoundUp(tile.rows.size, kRowStep);
-  if (kSplit == Split::kColumns) return {tile, tile.rows, height, rank};
-  const int32_t half = height / 2, skipped = rank * half;
-  return {tile, Range{tile.rows.begin + skipped, Max(0, Min(half, tile.rows.size - skipped))}, half,
-          rank};
+// The height is a multiple of `step`.
+TE_HOST_DEVICE Share ShareOf(const Tile& tile, Split split, int32_t step, int32_t rank) {
+  if (split == Split::kColumns) return {tile, tile.rows, RoundUp(tile.rows.size, step), rank};
+  const int32_t height = RoundUp(CeilDiv(tile.rows.size, 2), step), skipped = rank * height;
+  const int32_t rows = Max(0, Min(height, tile.rows.size - skipped));
+  return {tile, Range{tile.rows.begin + skipped, rows}, height, rank};
 }
 
 // Where a tile's four strips of 64 columns lie. They are adjacent, except that a gated activation
@@ -173,9 +173,13 @@ struct Strips {
   static Strips Adjacent(int32_t columns) { return {columns, kTileSize, kTileSize / 2}; }
   static Strips Gated(int32_t half) { return {2 * half, kTileSize / 2, half}; }
 
-  int32_t Tiles() const { return CeilDiv(columns / (kTileSize / tile_stride), tile_stride); }
+  bool IsGated() const { return tile_stride < kTileSize; }
+  int32_t Tiles() const { return CeilDiv(IsGated() ? half_stride : columns, tile_stride); }
   TE_HOST_DEVICE int32_t Begin(int32_t tile_column, int32_t strip) const {
     return tile_column * tile_stride + strip / 2 * half_stride + strip % 2 * kBlockSize;
+  }
+  TE_HOST_DEVICE bool Exists(int32_t tile_column, int32_t strip) const {
+    return Begin(tile_column, strip) < columns;
   }
 };
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cute/arch/cluster_sm90.hpp>
 
 #include "cuda/sm90/pipeline.cuh"
 #include "cuda/sm90/plan.h"
@@ -27,7 +28,7 @@ __device__ __forceinline__ void SendTile(const Tile& tile, Tile& slot, Barrier& 
 
 // The warp that draws a cluster's tiles. Drawing from a counter evens out tiles of different
 // lengths, and a cluster that another stream keeps off the GPU holds none back.
-template <typename Schedule>
+template <typename Schedule, typename Shared>
 __device__ void RunScheduler(const Schedule& schedule, Plan* plan, Shared& shared) {
   // The warp holds a window of 32 spans. Items only grow, so the window only moves on.
   const Span* own = plan->spans() + Lane();
@@ -52,8 +53,8 @@ __device__ void RunScheduler(const Schedule& schedule, Plan* plan, Shared& share
 }
 
 // Calls `work` with this block's share of each tile, until none is left. Whole warps call this.
-template <Split kSplit, typename Work>
-__device__ __forceinline__ void ForEachTile(Shared& shared, Work work) {
+template <typename Math, typename Work>
+__device__ __forceinline__ void ForEachTile(typename Math::Shared& shared, Work work) {
   const int rank = cute::block_rank_in_cluster();
   for (uint32_t position = 0;; ++position) {
     shared.tiles.WaitFull(position);
@@ -66,7 +67,7 @@ __device__ __forceinline__ void ForEachTile(Shared& shared, Work work) {
     if (tile.rows.size == 0) return;
     __syncwarp();
     shared.tiles.Empty(position).arrive(/*cta_id=*/0, Lane() == 0);
-    work(ShareOf<kSplit>(tile, rank));
+    work(ShareOf(tile, Math::kSplit, Math::kHeightStep, rank));
     __syncwarp();
   }
 }

@@ -1,9 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/copy_sm90_tma.hpp>
 
-#include "cuda/sm90/accumulators.cuh"
+#include "cc/base/grouped_gemm.h"
 #include "cuda/sm90/constant.cuh"
 #include "cuda/sm90/pipeline.cuh"
 #include "cuda/sm90/tensor_map.h"
@@ -30,20 +31,21 @@ struct StoreEpilogue {
   uint64_t hint;
 
   template <Split kSplit>
-  Status Init(void* result, DType type, int64_t rows, int64_t result_columns) {
-    out = result;
-    columns = result_columns;
-    fp32 = type == DType::kF32;
-    hint = Hint("TUNE_STORE", 1);
-    if (fp32) return Status::Ok();
-    constexpr int kRows = Geometry<kSplit>::kChunkRows;
-    const T* before_start = static_cast<T*>(result) - kRows * result_columns;
-    return EncodeTensorMap({before_start, rows + 1, kRows, columns, columns}, kRows, &windows);
+  Status Init(const GroupedGemm& problem) {
+    bias = problem.bias;
+    return InitResult<kSplit>(problem, problem.groups.rows);
   }
 
   template <Split kSplit>
-  __device__ __forceinline__ bool Finish(const Share& share, int warp,
-                                         Accumulators<kSplit>& accumulators) const {
+  Status Init(const GroupedWeightGrad& problem, float* partial_tiles) {
+    group_rows = problem.k;
+    accumulate = problem.accumulate;
+    partials = partial_tiles;
+    return InitResult<kSplit>(problem, problem.groups.count * problem.k);
+  }
+
+  template <typename A>
+  __device__ __forceinline__ bool Finish(const Share& share, int warp, A& accumulators) const {
     if (kWeightGrad && share.tile.partial != kNoPartial) {
       const int row = share.tile.partial * kTileSize + share.rows.begin - share.tile.rows.begin;
       ForEachSum(share, warp, accumulators, partials + int64_t{row} * kTileSize, kTileSize,
@@ -60,46 +62,56 @@ struct StoreEpilogue {
     return false;
   }
 
-  template <int kWarps, Split kSplit>
-  __device__ __forceinline__ void Drain(const Share& share, int warp,
-                                        ChunkReceiver<kSplit>& receiver) const {
+  template <int kWarps, typename Receiver>
+  __device__ __forceinline__ void Drain(const Share& share, int warp, Receiver& receiver) const {
+    using G = typename Receiver::G;
     if (share.Blocks() == 0) {
       constexpr int kThreads = kWarps * kWarpSize;
       const int thread = warp * kWarpSize + Lane();
-      return fp32 ? WriteZeros<float, kSplit, kThreads>(share, thread)
-                  : WriteZeros<T, kSplit, kThreads>(share, thread);
+      return fp32 ? WriteZeros<float, G, kThreads>(share, thread)
+                  : WriteZeros<T, G, kThreads>(share, thread);
     }
     if (fp32 || (kWeightGrad && share.tile.partial != kNoPartial)) return;
 
-    using G = Geometry<kSplit>;
-    static_assert(G::kStrips <= kWarps);
-    const int column = (G::FirstStrip(share) + warp) * kBlockSize;
-    const bool stores = warp < G::kStrips && column < ColumnsLeft(share) && Lane() == 0;
-    int row = FirstRow(share);
+    int end = FirstRow(share);
     for (int left = share.rows.size; left > 0; left -= G::kChunkRows) {
       const int rows = Min(left, G::kChunkRows);
-      row += rows;
+      end += rows;
       receiver.Acquire();
-      if (stores) {
-        Store(receiver.Strip(warp), share.tile.column * kTileSize + column, G::kChunkRows - rows,
-              row);
+      if (cute::elect_one_sync()) {
+        cute::tma_store_fence();
+        for (int strip = warp; strip < G::kStrips; strip += kWarps) {
+          const int column =
+              share.tile.column * kTileSize + (G::FirstStrip(share) + strip) * kBlockSize;
+          if (column < columns) Store(receiver.Strip(strip), column, G::kChunkRows - rows, end);
+        }
+        cute::tma_store_arrive();
+        cute::tma_store_wait<0>();
       }
       receiver.Release();
     }
   }
 
  private:
-  // Returns once shared memory has been read. Nothing here reads the result back, so it is the
-  // first thing that L2 should give up.
+  template <Split kSplit, typename Problem>
+  Status InitResult(const Problem& problem, int64_t rows) {
+    out = problem.out;
+    columns = problem.n;
+    fp32 = problem.out_type == DType::kF32;
+    hint = Hint("TUNE_STORE", 1);
+    if (fp32) return Status::Ok();
+    constexpr int kRows = Geometry<kSplit>::kChunkRows;
+    const T* before_start = static_cast<T*>(out) - kRows * problem.n;
+    return EncodeTensorMap({before_start, rows + 1, kRows, columns, columns}, kRows, &windows);
+  }
+
+  // Nothing here reads the result back, so it is the first thing that L2 should give up.
   __device__ void Store(const void* from, int column, int row, int window) const {
-    cute::tma_store_fence();
     asm volatile(
         "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint "
         "[%0, {%2, %3, %4}], [%1], %5;" ::"l"(&windows),
         "r"(cute::cast_smem_ptr_to_uint(from)), "r"(column), "r"(row), "r"(window), "l"(hint)
         : "memory");
-    cute::tma_store_arrive();
-    cute::tma_store_wait<0>();
   }
 
   __device__ int FirstRow(const Share& share) const {
@@ -118,28 +130,24 @@ struct StoreEpilogue {
   }
 
   // Calls `visit(sum, element)` for each of the thread's sums that lies inside the result.
-  template <Split kSplit, typename Out, typename Visit>
-  __device__ __forceinline__ void ForEachSum(const Share& share, int warp,
-                                             Accumulators<kSplit>& accumulators, Out* corner,
-                                             int64_t row_stride, Visit visit) const {
-    using A = Accumulators<kSplit>;
+  template <typename A, typename Out, typename Visit>
+  __device__ __forceinline__ void ForEachSum(const Share& share, int warp, A& accumulators,
+                                             Out* corner, int64_t row_stride, Visit visit) const {
     accumulators.ForEachColumn(share, warp, [&](float* sums, int column) TE_INLINE {
       if (column >= ColumnsLeft(share)) return;
-      const int rows_left = share.rows.size - A::Row(0);
-      Out* element = corner + A::Row(0) * row_stride + column;
+      const int rows_left = share.rows.size - A::Row(warp, 0);
+      Out* element = corner + A::Row(warp, 0) * row_stride + column;
 #pragma unroll
       for (int i = 0; i < A::kPerColumn; ++i) {
-        if (A::Row(i) - A::Row(0) < rows_left) visit(sums[A::Index(i)], *element);
-        element += (A::Row(i + 1) - A::Row(i)) * row_stride;
+        if (A::Row(warp, i) - A::Row(warp, 0) < rows_left) visit(sums[A::Index(i)], *element);
+        element += (A::Row(warp, i + 1) - A::Row(warp, i)) * row_stride;
       }
     });
   }
 
   // Adds the bias or the earlier result, before the one rounding.
-  template <typename Out, Split kSplit>
-  __device__ __forceinline__ void AddOperands(const Share& share, int warp,
-                                              Accumulators<kSplit>& accumulators) const {
-    using A = Accumulators<kSplit>;
+  template <typename Out, typename A>
+  __device__ __forceinline__ void AddOperands(const Share& share, int warp, A& accumulators) const {
     if constexpr (kWeightGrad) {
       if (!accumulate) return;
       ForEachSum(share, warp, accumulators, Corner<Out>(share), columns,
@@ -155,9 +163,8 @@ struct StoreEpilogue {
     }
   }
 
-  template <typename Out, Split kSplit, int kThreads>
+  template <typename Out, typename G, int kThreads>
   __device__ void WriteZeros(const Share& share, int thread) const {
-    using G = Geometry<kSplit>;
     constexpr int kPerVector = sizeof(Vector) / sizeof(Out);
     constexpr int kRowVectors = G::kStrips * kBlockSize / kPerVector;
     static_assert(kThreads % kRowVectors == 0);

@@ -4,6 +4,7 @@
 
 #include "cuda/common/device.h"
 #include "cuda/sm90/experts.h"
+#include "cuda/sm90/fp8.h"
 #include "cuda/sm90/grouped_gemm.h"
 
 namespace te_jax::sm90 {
@@ -43,5 +44,15 @@ bool Supports(const ExpertsDownGrad& p) {
 }
 
 bool Supports(const ExpertsWeightGrad& p) { return p.row_slots.tokens > 0 && Supports(p.product); }
+
+bool Supports(const Fp8GroupedGemm& problem) {
+  const GroupedGemm& p = problem.product;
+  return p.k % kFp8Alignment == 0 && p.out_type != DType::kF64 &&
+         SupportsProduct(p.groups, p.k, p.n, DType::kBF16, {p.lhs, p.rhs, p.out});
+}
+
+bool Supports(const Fp8ExpertsUp& problem) {
+  return problem.up.hidden_size % kFp8Alignment == 0 && Supports(problem.up);
+}
 
 }  // namespace te_jax::sm90

@@ -110,25 +110,28 @@ struct TransposedRowLoader : ReducedRows {
   }
 };
 
-// A product's left operand, in boxes that the two blocks load by turns. The last box may reach
-// into the next group: those rows affect only results that are never stored.
+// A product's left operand, in boxes of rows. If the blocks share it, they load its boxes by turns.
+// The last box may reach into the next group: those rows affect only results that are not stored.
+template <Split kSplit>
 struct RowLoader : TensorMap {
   static constexpr Major kMajor = Major::K;
   static constexpr bool kGathers = false;
-  static constexpr int kBoxRows = 32;
+  static constexpr bool kMulticast = kSplit == Split::kColumns;
+  static constexpr int kBoxRows = kMulticast ? 32 : 64;
 
   Status Init(const void* data, int64_t rows, int64_t columns) {
     return EncodeTensorMap({data, 1, rows, columns, rows * columns}, kBoxRows, &map);
   }
 
   __device__ static int Bytes(const Share& share) {
-    return RoundUp(share.height, kBoxRows) * kSwizzleBytes;
+    return RoundUp(share.rows.size, kBoxRows) * kSwizzleBytes;
   }
 
   __device__ void Load(const Share& share, int step, Block* to, Barrier& full) const {
-    for (int row = share.rank * kBoxRows; row < share.height; row += kClusterSize * kBoxRows) {
-      TensorMap::Load<true>(reinterpret_cast<char*>(to) + row * kSwizzleBytes, full,
-                            step * kBlockSize, share.rows.begin + row, 0);
+    constexpr int kStride = (kMulticast ? kClusterSize : 1) * kBoxRows;
+    for (int row = kMulticast ? share.rank * kBoxRows : 0; row < share.rows.size; row += kStride) {
+      TensorMap::Load<kMulticast>(reinterpret_cast<char*>(to) + row * kSwizzleBytes, full,
+                                  step * kBlockSize, share.rows.begin + row, 0);
     }
   }
 };

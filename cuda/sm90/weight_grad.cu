@@ -1,4 +1,4 @@
-#include "cuda/sm90/elements.cuh"
+
 #include "cuda/sm90/grouped_gemm.h"
 #include "cuda/sm90/tma_loaders.cuh"
 #include "cuda/sm90/weight_grad.cuh"
@@ -10,11 +10,7 @@ Status Launch(const GroupedWeightGrad& problem, void* scratch, int sm_margin, cu
   ColumnLoader<ReducedRows> columns;
   TE_RETURN_IF_ERROR(rows.Init(problem.lhs, problem.groups.rows, problem.k));
   TE_RETURN_IF_ERROR(columns.Init(problem.rhs, problem.groups.rows, problem.n));
-  rows.cache_hint = Hint("TUNE_ROWS");
-  columns.cache_hint = Hint("TUNE_COLUMNS");
-  return WithElementType(problem.in_type, [&](auto element) {
-    return LaunchWeightGrad<decltype(element)>(problem, rows, columns, scratch, sm_margin, stream);
-  });
+  return LaunchWeightGrad(problem, rows, columns, {scratch, sm_margin, stream});
 }
 
 }  // namespace te_jax::sm90

@@ -2,10 +2,15 @@ load("//tools:cc.bzl", "cc_library")
 
 cc_library(
     name = "experts",
-    srcs = ["experts_cuda.cc"],
+    srcs = [
+        "experts_cuda.cc",
+        "fp8_cuda.cc",
+        "support.h",
+    ],
     visibility = ["//cc:__pkg__"],
     deps = [
         "//cc/base",
+        "//cc/ffi:grouped_gemm_buffers",
         "//cc/ffi:support",
         "//cuda/sm90",
         "//third_party:cudart",

@@ -1,74 +1,9 @@
-#include <cuda_runtime_api.h>
-
-#include <cstdint>
-
 #include "cc/base/scratch.h"
-#include "cc/ffi/buffers.h"
+#include "cc/ffi/experts/support.h"
 #include "cc/ffi/registry.h"
-#include "cuda/sm90/experts.h"
 
-namespace te_jax {
+namespace te_jax::hopper {
 namespace {
-
-using ffi::AnyBuffer;
-using ffi::Result;
-
-// The operands and attributes that every stage has.
-struct Sorted {
-  AnyBuffer sizes;
-  AnyBuffer slots;
-  int32_t top_k;
-
-  int64_t experts() const { return sizes.element_count(); }
-  int64_t rows() const { return slots.element_count(); }
-
-  Status Decode(int64_t tokens, Groups* groups, RowSlots* row_slots) const {
-    TE_RETURN_IF_ERROR(CheckBuffer(slots, "row_slots", ffi::S32, {kAnySize}));
-    if (top_k < 1) return Status::InvalidArgument("top_k must be positive");
-    TE_RETURN_IF_ERROR(CheckAtMost(tokens * top_k, "the number of slots", kMaxRows));
-    *row_slots = {static_cast<const int32_t*>(slots.untyped_data()), top_k, int32_t(tokens)};
-    TE_RETURN_IF_ERROR(CheckBuffer(sizes, "group_sizes", ffi::S32, {kAnySize}));
-    TE_RETURN_IF_ERROR(CheckAtMost(experts(), "the number of experts", kMaxGroups));
-    TE_RETURN_IF_ERROR(CheckAtMost(rows(), "the number of rows", kMaxRows));
-    *groups = {static_cast<const int32_t*>(sizes.untyped_data()), nullptr, int32_t(experts()),
-               int32_t(experts()), int32_t(rows())};
-    return Status::Ok();
-  }
-};
-
-Status CheckOptional(AnyBuffer buffer, const char* name, ffi::DataType type,
-                     std::initializer_list<int64_t> shape) {
-  return buffer.element_count() ? CheckBuffer(buffer, name, type, shape) : Status::Ok();
-}
-
-// Fills in what ExpertsUp and ExpertsDownGrad share, from the tokens [T, H] and the rows [R, F].
-template <typename Problem>
-Status DecodeActivationStage(AnyBuffer tokens, AnyBuffer rows, const Sorted& sorted,
-                             int32_t activation, Problem* problem, int64_t* width) {
-  TE_RETURN_IF_ERROR(CheckShape(tokens, "the tokens", {kAnySize, kAnySize}));
-  TE_RETURN_IF_ERROR(DecodeDType(tokens, "the tokens", &problem->type));
-  TE_RETURN_IF_ERROR(
-      CheckBuffer(rows, "the activations", tokens.element_type(), {sorted.rows(), kAnySize}));
-  TE_RETURN_IF_ERROR(
-      CheckAtMost(uint32_t(activation), "activation", int64_t(Activation::kSquaredRelu)));
-  problem->activation = Activation(activation);
-  problem->hidden_size = tokens.dimensions()[1];
-  problem->expert_size = rows.dimensions()[1];
-  *width = problem->expert_size * (IsGated(problem->activation) ? 2 : 1);
-  return sorted.Decode(tokens.dimensions()[0], &problem->groups, &problem->row_slots);
-}
-
-template <typename Problem>
-Status Launch(const Problem& problem, AnyBuffer scratch, int64_t scratch_bytes, int32_t sm_margin,
-              cudaStream_t stream) {
-  TE_RETURN_IF_ERROR(CheckBuffer(scratch, "the scratch", ffi::U8, {scratch_bytes}));
-  if (sm90::Supports(problem)) {
-    return sm90::Launch(problem, scratch.untyped_data(), sm_margin, stream);
-  }
-  return Status::InvalidArgument(
-      "te_jax's fused experts need compute capability 9.0, 16-bit operands and sizes that are "
-      "multiples of 8. To compile for another GPU, set te_jax.config.compute_capability.");
-}
 
 Status Up(AnyBuffer x, AnyBuffer wi, AnyBuffer bi, AnyBuffer sizes, AnyBuffer slots,
           AnyBuffer input_weights, Result<AnyBuffer> act, Result<AnyBuffer> pre,
@@ -80,6 +15,8 @@ Status Up(AnyBuffer x, AnyBuffer wi, AnyBuffer bi, AnyBuffer sizes, AnyBuffer sl
               act->untyped_data(), const_cast<void*>(OptionalData(*pre))};
   int64_t width;
   TE_RETURN_IF_ERROR(DecodeActivationStage(x, *act, sorted, activation, &p, &width));
+  TE_RETURN_IF_ERROR(sorted.Decode(x.dimensions()[0], &p.groups, &p.row_slots));
+  TE_RETURN_IF_ERROR(DecodeDType(x, "x", &p.type));
   const ffi::DataType type = x.element_type();
   TE_RETURN_IF_ERROR(CheckBuffer(wi, "wi", type, {sorted.experts(), p.hidden_size, width}));
   TE_RETURN_IF_ERROR(CheckOptional(bi, "bi", type, {sorted.experts(), width}));
@@ -103,6 +40,8 @@ Status DownGrad(AnyBuffer dy, AnyBuffer wo, AnyBuffer pre, AnyBuffer sizes, AnyB
                     static_cast<float*>(parts->untyped_data())};
   int64_t width;
   TE_RETURN_IF_ERROR(DecodeActivationStage(dy, *weighted_act, sorted, activation, &p, &width));
+  TE_RETURN_IF_ERROR(sorted.Decode(dy.dimensions()[0], &p.groups, &p.row_slots));
+  TE_RETURN_IF_ERROR(DecodeDType(dy, "dy", &p.type));
   const ffi::DataType type = dy.element_type();
   const int64_t num_parts = CeilDiv<int64_t>(p.expert_size, kWeightGradientColumns);
   TE_RETURN_IF_ERROR(CheckBuffer(wo, "wo", type, {sorted.experts(), p.expert_size, p.hidden_size}));
@@ -140,30 +79,6 @@ Status WeightGrad(AnyBuffer lhs, AnyBuffer rhs, AnyBuffer sizes, AnyBuffer slots
                 stream);
 }
 
-// Binds kArgs operands and kResults results.
-template <int kArgs, int kResults>
-auto BindBuffers() {
-  if constexpr (kResults > 0) {
-    return BindBuffers<kArgs, kResults - 1>().template Ret<AnyBuffer>();
-  } else if constexpr (kArgs > 0) {
-    return BindBuffers<kArgs - 1, 0>().template Arg<AnyBuffer>();
-  } else {
-    return ffi::Ffi::Bind();
-  }
-}
-
-template <int kArgs, int kResults, typename Attribute>
-auto BindStage(const char* attribute) {
-  return BindBuffers<kArgs, kResults>()
-      .template Attr<Attribute>(attribute)
-      .template Attr<int32_t>("top_k")
-      .template Attr<int32_t>("sm_margin")
-      .template Ctx<ffi::PlatformStream<cudaStream_t>>();
-}
-
-template <auto kStage>
-constexpr auto kHandler = [](auto... args) { return ToError(kStage(args...)); };
-
 TE_REGISTER_HANDLER(te_experts_up, "CUDA", kHandler<Up>, (BindStage<6, 3, int32_t>("activation")),
                     {ffi::Traits::kCmdBufferCompatible});
 
@@ -174,4 +89,4 @@ TE_REGISTER_HANDLER(te_experts_weight_grad, "CUDA", kHandler<WeightGrad>,
                     (BindStage<5, 2, bool>("gather_lhs")), {ffi::Traits::kCmdBufferCompatible});
 
 }  // namespace
-}  // namespace te_jax
+}  // namespace te_jax::hopper

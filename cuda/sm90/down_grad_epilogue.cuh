@@ -1,0 +1,113 @@
+#pragma once
+
+#include <cstdint>
+
+#include "cc/base/experts.h"
+#include "cuda/sm90/activations.cuh"
+#include "cuda/sm90/elements.cuh"
+#include "cuda/sm90/pipeline.cuh"
+
+namespace te_jax::sm90 {
+
+// Takes the activation's gradient on a share of up to 128 rows and 256 columns. A warp has every
+// fourth row, and a lane one vector of it. The pre-activations come from memory, so the warp asks
+// L2 for them a chunk ahead and loads them a row ahead.
+template <typename T>
+struct DownGradEpilogue {
+  ExpertsDownGrad problem;
+
+  template <typename A>
+  __device__ bool Finish(const Share&, int, A&) const {
+    return true;
+  }
+
+  template <int kWarps, typename Receiver>
+  __device__ __forceinline__ void Drain(const Share& share, int warp, Receiver& receiver) const {
+    WithActivation(problem.activation, [&](auto activation) TE_INLINE {
+      DrainAs<activation.value, kWarps>(share, warp, receiver);
+    });
+  }
+
+ private:
+  static constexpr int kPartLanes = kWeightGradientColumns / kVectorSize;
+
+  template <Activation kActivation, int kWarps, typename Receiver>
+  __device__ __forceinline__ void DrainAs(const Share& share, int warp, Receiver& receiver) const {
+    using G = typename Receiver::G;
+    static_assert(G::kStrips * kBlockSize == kWarpSize * kVectorSize);
+    static_assert(G::kMaxHeight == kWarps * kWarpSize, "a lane holds one row's weight");
+    constexpr int kHalves = IsGated(kActivation) ? 2 : 1;
+    const int vectors = problem.expert_size / kVectorSize;
+    const int vector = share.tile.column * kWarpSize + Lane();
+    const int rows = vector < vectors ? share.rows.size : 0;
+    const auto index = [&](int row, int half) {
+      return (int64_t{share.rows.begin + row} * kHalves + half) * vectors + vector;
+    };
+    const auto* pre = static_cast<const Vector*>(problem.pre);
+    const auto prefetch = [&](int row) {
+#pragma unroll
+      for (int half = 0; half < kHalves; ++half) {
+        if (row < rows) asm volatile("prefetch.global.L2 [%0];" ::"l"(pre + index(row, half)));
+      }
+    };
+    Vector next[kHalves] = {};
+    const auto load = [&](int row) {
+#pragma unroll
+      for (int half = 0; half < kHalves; ++half) {
+        if (row < rows) next[half] = __ldcs(pre + index(row, half));
+      }
+    };
+
+    load(warp);
+#pragma unroll 1
+    for (int row = warp + kWarps; row < G::kChunkRows; row += kWarps) prefetch(row);
+    const float weights = Weight(share, warp + kWarps * Lane());
+    for (int top = 0; top < share.rows.size; top += G::kChunkRows) {
+      receiver.Acquire();
+#pragma unroll 1
+      for (int row = top + warp; row < top + G::kChunkRows; row += kWarps) {
+        Floats g = Widen<T>(receiver.Read(row - top, Lane()));
+        const float weight = __shfl_sync(kAllLanes, weights, row / kWarps);
+        Floats gate = Widen<T>(next[0]), up = Widen<T>(next[kHalves - 1]);
+        load(row + kWarps);
+        prefetch(row + G::kChunkRows);
+        float dot = 0;
+#pragma unroll
+        for (int i = 0; i < kVectorSize; ++i) {
+          const Activated a = Activate<kActivation>(gate[i], up[i]);
+          dot += g[i] * a.value;
+          gate[i] = weight * g[i] * a.by_gate;
+          up[i] = weight * g[i] * a.by_up;
+          g[i] = weight * a.value;
+        }
+        dot = SumOverPart(row < rows ? dot : 0);
+        if (row >= rows) continue;
+        const int64_t sorted_row = share.rows.begin + row;
+        auto* dpre = static_cast<Vector*>(problem.dpre);
+        dpre[index(row, 0)] = Narrow<T>(gate);
+        if (kHalves == 2) dpre[index(row, 1)] = Narrow<T>(up);
+        static_cast<Vector*>(problem.weighted_act)[sorted_row * vectors + vector] = Narrow<T>(g);
+        if (Lane() % kPartLanes == 0) {
+          const int64_t part = vector / kPartLanes;
+          problem.dweight_parts[part * problem.groups.rows + sorted_row] = dot;
+        }
+      }
+      receiver.Release();
+    }
+  }
+
+  __device__ float Weight(const Share& share, int row) const {
+    if (!problem.weights || row >= share.rows.size) return 1;
+    return problem.weights[problem.row_slots.Slot(share.rows.begin + row)];
+  }
+
+  __device__ static float SumOverPart(float value) {
+#pragma unroll
+    for (int distance = kPartLanes / 2; distance; distance /= 2) {
+      value += __shfl_xor_sync(kAllLanes, value, distance);
+    }
+    return value;
+  }
+};
+
+}  // namespace te_jax::sm90

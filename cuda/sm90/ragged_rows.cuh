@@ -1,0 +1,25 @@
+#pragma once
+
+#include "cc/base/groups.h"
+#include "cuda/sm90/kernel.cuh"
+#include "cuda/sm90/plan.h"
+#include "cuda/sm90/tune.h"
+
+namespace te_jax::sm90 {
+
+// Plans and launches a product of ragged rows and each group's `weights`. The product's rows and
+// epilogue are set up already. `depth` is the reduction's length in 16-bit elements.
+template <typename P>
+Status LaunchRaggedRows(P& product, const Groups& groups, const void* weights, int64_t depth,
+                        const Strips& strips, UnusedRows unused, const Launcher& launcher) {
+  TE_RETURN_IF_ERROR(product.columns.Init(weights, groups.count, depth, strips.columns));
+  product.strips = strips;
+  product.schedule = ProductSchedule::For(depth, strips.Tiles(), P::Math::kRowStep);
+  product.schedule.band = Tune("TUNE_BAND", product.schedule.band);
+  product.columns.cache_hint = Hint("TUNE_COLUMNS");
+  product.plan = static_cast<Plan*>(launcher.scratch);
+  TE_RETURN_IF_ERROR(PlanProduct(groups, product.schedule, unused, product.plan, launcher.stream));
+  return LaunchProduct(product, launcher);
+}
+
+}  // namespace te_jax::sm90

@@ -28,26 +28,38 @@ py_binary(
     ],
 )
 
-# Outside //..., because it downloads 2.7 GB and needs a Python with torch and transformers.
+# The checks below are outside //..., because they download 2.7 GB into the user's own cache.
+DOWNLOADS = [
+    "external",
+    "local",
+    "manual",
+]
+
+HUB_VARIABLES = [
+    "HF_ENDPOINT",
+    "HF_HOME",
+    "HF_HUB_DISABLE_XET",
+    "HF_HUB_DOWNLOAD_TIMEOUT",
+    "HF_HUB_ETAG_TIMEOUT",
+    "HOME",
+    "SSL_CERT_FILE",
+]
+
 py_test(
     name = "generate_check",
     size = "large",
     srcs = ["generate_check.py"],
     data = ["generate_oracle.py"],
-    env_inherit = [
-        "HF_ENDPOINT",
-        "HF_HOME",
-        "HF_HUB_DISABLE_XET",
-        "HF_HUB_DOWNLOAD_TIMEOUT",
-        "HF_HUB_ETAG_TIMEOUT",
-        "HOME",
-        "SSL_CERT_FILE",
-        "TRANSFORMERS_PYTHON",
-    ],
-    tags = [
-        "external",
-        "local",
-        "manual",
-    ],
+    env_inherit = HUB_VARIABLES + ["TRANSFORMERS_PYTHON"],
+    tags = DOWNLOADS,
+    deps = [":generate"],
+)
+
+py_test(
+    name = "perplexity_check",
+    size = "enormous",
+    srcs = ["perplexity_check.py"],
+    env_inherit = HUB_VARIABLES,
+    tags = DOWNLOADS,
     deps = [":generate"],
 )

@@ -76,7 +76,7 @@ def download() -> Path:
     )
 
 
-def load_model(folder: Path, dtype: str) -> Granite:
+def load_model(folder: Path, dtype: str, quantization: str | None = None) -> Granite:
     settings = json.loads((folder / "config.json").read_bytes())
 
     def read(name: str) -> jax.Array:
@@ -91,8 +91,12 @@ def load_model(folder: Path, dtype: str) -> Granite:
     ]
     layers = []
     for index in trange(settings["num_hidden_layers"], desc="Loading", unit="layer", leave=False):
-        settings["moe"], moe = load_moe(folder, layer=index, dtype=dtype)
+        moe_config, moe = load_moe(folder, layer=index, dtype=dtype)
+        if quantization:  # Once, here, and not at every token.
+            wi, wo = te.quantize(moe.experts.wi, gated=True), te.quantize(moe.experts.wo)
+            moe = dataclasses.replace(moe, experts=te.ExpertParams(wi, wo))
         layers.append(Layer({name: read(f"layers.{index}.{name}") for name in names}, moe))
+    settings["moe"] = dataclasses.replace(moe_config, quantization=quantization)
     config = Config(**{field.name: settings[field.name] for field in dataclasses.fields(Config)})
     return Granite(config, read("embed_tokens"), layers, read("norm"))
 
@@ -167,27 +171,39 @@ def run_layer(
 
 
 @functools.partial(jax.jit, static_argnames="config")
-def next_logits(x: jax.Array, norm: jax.Array, embedding: jax.Array, config: Config) -> jax.Array:
-    return linear(rms_norm(x[-1], norm, config), embedding) / config.logits_scaling
+def to_logits(x: jax.Array, norm: jax.Array, embedding: jax.Array, config: Config) -> jax.Array:
+    return linear(rms_norm(x, norm, config), embedding) / config.logits_scaling
+
+
+def empty_caches(model: Granite, length: int) -> list[jax.Array]:
+    config = model.config
+    head_size = config.moe.hidden_size // config.num_attention_heads
+    shape = (2, length, config.num_key_value_heads, head_size)
+    return [jnp.zeros(shape, model.embedding.dtype) for _ in model.layers]
+
+
+def run_layers(
+    model: Granite, tokens: list[int], start: int, caches: list[jax.Array]
+) -> tuple[jax.Array, np.ndarray]:
+    """Gives the last layer's output [T,H] and the experts' counts, and updates `caches`."""
+    x = model.embedding[np.array(tokens)] * model.config.embedding_multiplier
+    counts = []
+    for index, layer in enumerate(model.layers):
+        x, caches[index], layer_counts = run_layer(layer, x, start, caches[index], model.config)
+        counts.append(layer_counts)
+    return x, np.stack(counts)
 
 
 def generate(model: Granite, tokens: list[int], max_tokens: int) -> Iterator[Step]:
     """Yields the likeliest next token until the answer ends or has `max_tokens`."""
-    config = model.config
-    head_size = config.moe.hidden_size // config.num_attention_heads
-    cache_shape = (2, len(tokens) + max_tokens, config.num_key_value_heads, head_size)
-    caches = [jnp.zeros(cache_shape, model.embedding.dtype) for _ in model.layers]
+    caches = empty_caches(model, len(tokens) + max_tokens)
     start = 0
     for _ in range(max_tokens):
-        x = model.embedding[np.array(tokens)] * config.embedding_multiplier
-        counts = []
-        for index, layer in enumerate(model.layers):
-            x, caches[index], layer_counts = run_layer(layer, x, start, caches[index], config)
-            counts.append(layer_counts)
-        logits = next_logits(x, model.norm, model.embedding, config)
+        x, counts = run_layers(model, tokens, start, caches)
+        logits = to_logits(x[-1], model.norm, model.embedding, model.config)
         token = int(logits.argmax())
-        yield Step(token, logits, np.stack(counts))
-        if token == config.eos_token_id:
+        yield Step(token, logits, counts)
+        if token == model.config.eos_token_id:
             return
         start, tokens = start + len(tokens), [token]
 
@@ -211,6 +227,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--prompt", default=PROMPT, help="default: %(default)r")
     add("--max-tokens", type=int, default=128, metavar="N", help="of the answer (default: 128)")
     add("--dtype", choices=["float32", "bfloat16"], help="default: bfloat16 on a GPU, else float32")
+    add("--quantization", choices=["fp8"], help="keep the experts in block-scaled FP8")
     add("--picture", type=Path, metavar="PNG", help="draw every layer's expert load there")
     arguments = parser.parse_args()
     if arguments.max_tokens < 1:
@@ -237,8 +254,8 @@ def main() -> None:
             f"generate: the prompt's {len(tokens)} tokens and the answer's {arguments.max_tokens} "
             f"exceed this example's limit of {MAX_LENGTH}"
         )
-    on_gpu = jax.default_backend() == "gpu"
-    model = load_model(folder, arguments.dtype or ("bfloat16" if on_gpu else "float32"))
+    dtype = arguments.dtype or ("bfloat16" if jax.default_backend() == "gpu" else "float32")
+    model = load_model(folder, dtype, arguments.quantization)
 
     answer, counts, shown = [], [], 0
     start = time.perf_counter()

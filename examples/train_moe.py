@@ -232,6 +232,14 @@ def say(topic: str, text: str) -> None:
     )
 
 
+def print_model(model: Model, recipe: Recipe) -> None:
+    moe = recipe.moe
+    experts = f"{moe.num_experts} {'frozen experts' if recipe.freeze_experts else 'experts'}"
+    size = f"{sum(leaf.size for leaf in jax.tree.leaves(model)) / 1e6:.1f}M parameters"
+    dtype = f"{recipe.dtype}, experts in {moe.quantization}" if moe.quantization else recipe.dtype
+    say("Model", f"{recipe.layers} layers of {experts}, top {moe.router.top_k}; {size}; {dtype}")
+
+
 def print_backends(function: Callable[..., object], *arguments: object) -> None:
     """Sums up `te.explain`, whose own table has a row and a reason for every call."""
     steps = collections.defaultdict(set)
@@ -287,6 +295,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--steps", type=int, help=f"default: {CPU_RECIPE.steps}, or {GPU_RECIPE.steps} on a GPU")
     add("--seed", type=int, default=0, help="of the weights and the batches (default: 0)")
     add("--freeze-experts", action="store_true", help="leave the experts random, for comparison")
+    add("--quantization", choices=["fp8"], help="run the experts' products in block-scaled FP8")
     add("--expert-parallel", type=int, metavar="N", help="spread the experts over N devices")
     arguments = parser.parse_args()
     for name, least in ("steps", 1), ("seed", 0), ("expert_parallel", 1):
@@ -329,6 +338,7 @@ def main() -> None:
     recipe = GPU_RECIPE if on_gpu else CPU_RECIPE
     recipe = dataclasses.replace(
         recipe,
+        moe=dataclasses.replace(recipe.moe, quantization=arguments.quantization),
         steps=arguments.steps or recipe.steps,
         freeze_experts=arguments.freeze_experts,
         parallel=te.ExpertParallel(axis="ep") if ranks else None,
@@ -342,15 +352,8 @@ def main() -> None:
             by_expert = PartitionSpec(None, "ep")  # [layers,E,...]
             model = with_experts(model, lambda experts: jax.device_put(experts, by_expert))
 
-        moe = recipe.moe
-        size = sum(leaf.size for leaf in jax.tree.leaves(model))
         say("Text", f"{arguments.text or 'the Python documentation'}, {len(text):,} bytes")
-        say(
-            "Model",
-            f"{recipe.layers} layers of {moe.num_experts} "
-            f"{'frozen ' if recipe.freeze_experts else ''}experts, top {moe.router.top_k}; "
-            f"{size / 1e6:.1f}M parameters; {recipe.dtype}",
-        )
+        print_model(model, recipe)
         say("Device", f"{ranks or 1} x {jax.devices()[0].device_kind}")
         model, history = train(model, text, recipe, arguments.seed)
         print_loss(history.loss)

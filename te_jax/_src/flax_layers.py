@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from jax.typing import DTypeLike
 
+from te_jax._src.base.quantized import QuantizedWeights
 from te_jax._src.ops.expert_parallel import ExpertParallel
 from te_jax._src.ops.experts import ExpertParams
 from te_jax._src.ops.moe import MoEConfig, MoEParams, init_moe
@@ -25,6 +26,11 @@ def flatten(params: MoEParams) -> dict[str, Any]:
     leaves = {name: getattr(params, name) for name in _ROUTER_NAMES}
     for prefix, experts in ("", params.experts), ("shared_", params.shared):
         leaves |= {prefix + name: getattr(experts, name, None) for name in _EXPERT_NAMES}
+    if any(isinstance(leaf, QuantizedWeights) for leaf in leaves.values()):
+        raise TypeError(
+            "The Flax layers hold arrays, not QuantizedWeights. Pass load_moe a dtype, or call "
+            "te_jax.moe with these params."
+        )
     return {name: leaf for name, leaf in leaves.items() if leaf is not None}
 
 

@@ -8,7 +8,7 @@ __all__ = ["noop_quantizer_set"]
 _ADVICE = (
     "te_jax.compat has no TransformerEngine quantizers (MXFP8, NVFP4 or per-tensor FP8). Leave "
     "them out to compute in the inputs' dtype, or call te_jax.grouped_gemm or te_jax.moe, which "
-    "take a `quantization` option."
+    "take `quantization='fp8'`."
 )
 _UNSUPPORTED = ("QuantizerFactory", "QuantizerSet", "ScalingMode", "autocast", "fp8_autocast")
 

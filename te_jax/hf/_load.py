@@ -6,15 +6,16 @@ import operator
 import os
 import re
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
 import te_jax as te
+from te_jax._src.base.quantized import BLOCK
 from te_jax.hf import _formats
 from te_jax.hf._checkpoint import Checkpoint
 from te_jax.hf._families import Family, read_config
+from te_jax.hf._formats import Matrix
 
 # The language model's layers, whether it was saved bare, with a head or beside a vision model.
 _LAYER = re.compile(r"(?:model\.|language_model\.)*layers\.(\d+)\.")
@@ -37,23 +38,27 @@ def load_moe(
     Args:
       source: A folder with config.json and safetensors files, or a repository id on the Hub.
       layer: The transformer layer, counted from 0.
-      dtype: Of the experts' weights. By default as stored, and bfloat16 for MXFP4. The router
-        keeps its stored dtype, and the selection bias is float32.
+      dtype: Of the experts' weights. By default they are as stored: FP8 ones become
+        `QuantizedWeights`, bit for bit, and MXFP4 ones bfloat16. The router keeps its stored
+        dtype, and the selection bias is float32.
       revision: The branch, tag or commit of a repository on the Hub.
 
     Raises:
       FileNotFoundError: A file is missing.
       ValueError: The family is unknown, the layer is dense or absent, or a file is damaged.
-      NotImplementedError: The weights are quantized in a format other than MXFP4.
+      NotImplementedError: The weights are quantized in a format other than those two.
     """
     if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"dtype must be a floating-point type, not {jnp.dtype(dtype)}")
-    with Checkpoint(source, revision) as checkpoint:
-        config_json = checkpoint.read_json("config.json")
-        family, config = read_config(config_json)
-        _formats.check_quantization(config_json)
-        prefix = _find_block(checkpoint, family, operator.index(layer))
-        return config, _Block(checkpoint, prefix, family, config, dtype).params()
+    checkpoint = Checkpoint(source, revision)
+    config_json = checkpoint.read_json("config.json")
+    family, config = read_config(config_json)
+    _formats.check_quantization(config_json)
+    prefix = _find_block(checkpoint, family, operator.index(layer))
+    params = _Block(checkpoint, prefix, family, config, dtype).params()
+    if isinstance(params.experts.wi, te.QuantizedWeights):
+        config = dataclasses.replace(config, quantization="fp8")
+    return config, params
 
 
 def _find_block(checkpoint: Checkpoint, family: Family, layer: int) -> str:
@@ -85,7 +90,7 @@ def _find_block(checkpoint: Checkpoint, family: Family, layer: int) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class _Block:
-    """Reads one MoE block. Names are relative to `prefix`; matrices come back [in,out]."""
+    """Reads one MoE block. Names are relative to `prefix`."""
 
     checkpoint: Checkpoint
     prefix: str
@@ -104,8 +109,7 @@ class _Block:
             stored = self._floats("gate.e_score_correction_bias", experts)
             selection_bias = jnp.array(stored, jnp.float32)
         if config.shared_expert_size:
-            module = "shared_experts" if self._has("shared_experts.") else "shared_expert"
-            shared = self._to_device(*self._expert(module, config.shared_expert_size))
+            shared = self._shared_expert()
         elif self._has("shared_expert"):
             raise ValueError(
                 f"{self.checkpoint.source} has {self.prefix}shared_experts, "
@@ -125,60 +129,62 @@ class _Block:
             shared_gate=shared_gate,
         )
 
+    def _shared_expert(self) -> te.ExpertParams:
+        module = "shared_experts" if self._has("shared_experts.") else "shared_expert"
+        wi, wo = self._expert(module, self.config.shared_expert_size)
+        return te.ExpertParams(wi.to_device(self.dtype, gated=True), wo.to_device(self.dtype))
+
     def _separate_experts(self) -> te.ExpertParams:
         """Experts that are stored as three matrices each."""
-        config = self.config
-        experts = [
-            self._expert(f"experts.{i}", config.expert_size) for i in range(config.num_experts)
-        ]
-        return self._to_device(*map(np.stack, zip(*experts, strict=True)))
+        count, width = self.config.num_experts, self.config.expert_size
+        experts = zip(*(self._expert(f"experts.{i}", width) for i in range(count)), strict=True)
+        wi, wo = (_formats.join(np.stack, matrices) for matrices in experts)
+        return te.ExpertParams(wi.to_device(self.dtype, gated=True), wo.to_device(self.dtype))
 
-    def _expert(self, module: str, width: int) -> tuple[np.ndarray, np.ndarray]:
-        """One expert's wi [H,2F] and wo [F,H]."""
+    def _expert(self, module: str, width: int) -> tuple[Matrix, Matrix]:
+        """One expert's gate and up projections [2F,H], and its down projection [H,F]."""
         hidden = self.config.hidden_size
         is_mixtral = any(self._has(f"{module}.{name}.") for name in _MIXTRAL_PROJECTIONS)
-        gate, up, down = _MIXTRAL_PROJECTIONS if is_mixtral else _PROJECTIONS
-        wi = np.concatenate(
-            [self._floats(f"{module}.{n}.weight", width, hidden) for n in (gate, up)]
+        names = _MIXTRAL_PROJECTIONS if is_mixtral else _PROJECTIONS
+        shapes = (width, hidden), (width, hidden), (hidden, width)
+        gate, up, down = (
+            _formats.read_matrix(self.checkpoint, f"{self.prefix}{module}.{name}.weight", shape)
+            for name, shape in zip(names, shapes, strict=True)
         )
-        return wi.T, self._floats(f"{module}.{down}.weight", hidden, width).T
+        return _formats.join(np.concatenate, [gate, up]), down
 
     def _fused_experts(self) -> te.ExpertParams:
         """Experts that are stored as two tensors for them all."""
         config = self.config
         experts, hidden, width = config.num_experts, config.hidden_size, config.expert_size
-        is_granite = self._has("input_linear.") or self._has("output_linear.")
-        first, second = (
-            ("input_linear.weight", "output_linear.weight")
-            if is_granite
-            else ("experts.gate_up_proj", "experts.down_proj")
+        first, second = "experts.gate_up_proj", "experts.down_proj"
+        if self._has("input_linear.") or self._has("output_linear."):
+            first, second = "input_linear.weight", "output_linear.weight"
+        read = functools.partial(
+            _formats.read_matrix, self.checkpoint, input_first=self.family.input_first
         )
-        wi = self._in_halves(self._fused(first, hidden, 2 * width))
-        wo = self._fused(second, width, hidden)
-        if not config.use_expert_bias:
-            return self._to_device(wi, wo)
-        bi = self._in_halves(self._floats(f"{first}_bias", experts, 2 * width))
-        return self._to_device(wi, wo, bi, self._floats(f"{second}_bias", experts, hidden))
-
-    def _fused(self, name: str, inputs: int, outputs: int) -> np.ndarray:
-        experts = self.config.num_experts
-        if _formats.is_mxfp4(self.checkpoint, self.prefix + name):
-            shape = (experts, outputs, inputs)
-            return _formats.read_mxfp4(self.checkpoint, self.prefix + name, shape).swapaxes(1, 2)
-        if self.family.input_first:
-            return self._floats(name, experts, inputs, outputs)
-        return self._floats(name, experts, outputs, inputs).swapaxes(1, 2)
+        wi = read(self.prefix + first, (experts, 2 * width, hidden))
+        wi = wi._replace(values=self._in_halves(wi.values))
+        wo = read(self.prefix + second, (experts, hidden, width))
+        bi = bo = None
+        if config.use_expert_bias:
+            gate_up_bias = self._floats(f"{first}_bias", experts, 2 * width)
+            bi = jnp.array(self._in_halves(gate_up_bias), self.dtype)
+            bo = jnp.array(self._floats(f"{second}_bias", experts, hidden), self.dtype)
+        # FP8 blocks run on from the gate half into the up half, unless one ends with the gate's.
+        gated = width % BLOCK == 0
+        return te.ExpertParams(
+            wi.to_device(self.dtype, gated=gated), wo.to_device(self.dtype), bi, bo
+        )
 
     def _in_halves(self, gate_up: np.ndarray) -> np.ndarray:
+        """[E,2F,...] with the gate's half first."""
         if not self.family.interleaved:
             return gate_up
-        return np.concatenate([gate_up[..., 0::2], gate_up[..., 1::2]], axis=-1)
-
-    def _to_device(self, *arrays: np.ndarray) -> te.ExpertParams:
-        return te.ExpertParams(*(jax.device_put(a).astype(self.dtype or a.dtype) for a in arrays))
+        return np.concatenate([gate_up[:, 0::2], gate_up[:, 1::2]], axis=1)
 
     def _floats(self, name: str, *shape: int) -> np.ndarray:
-        return _formats.read_floats(self.checkpoint, self.prefix + name, shape)
+        return self.checkpoint.read(self.prefix + name, shape, _formats.FLOATS)
 
     @functools.cached_property
     def _names(self) -> list[str]:

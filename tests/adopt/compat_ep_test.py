@@ -181,7 +181,7 @@ def test_moe_drops_only_if_bootstrapped_to(style, drop):
 
 def test_moe_refuses_what_it_would_compute_differently():
     for options, message in [
-        ({"quantizer_sets": (object(), object())}, "`quantization` option"),
+        ({"quantizer_sets": (object(), object())}, "quantization='fp8'"),
         ({"apply_topk_weights_early": True}, "wo_bias unweighted"),
         ({"num_groups": 2, "group_topk": 1}, "softmax after top-k"),
     ]:

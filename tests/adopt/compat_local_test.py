@@ -39,7 +39,7 @@ def test_grouped_dense_with_either_kernel_layout():
 @pytest.mark.parametrize(
     ("arguments", "advice"),
     [
-        ({"quantizer_set": object()}, "`quantization` option"),
+        ({"quantizer_set": object()}, "quantization='fp8'"),
         ({"contracting_dims": ((0,), (0,))}, "Reshape"),
         ({"group_offset": np.zeros(1, np.int32)}, "te_jax.grouped_gemm"),
         ({"kernel_fsdp_info": ("fsdp", 1)}, "fsdp_axes"),
@@ -51,7 +51,7 @@ def test_what_is_unsupported_says_what_to_use(arguments, advice):
 
 
 def test_asking_for_a_quantizer_says_what_to_use():
-    with pytest.raises(NotImplementedError, match="`quantization` option"):
+    with pytest.raises(NotImplementedError, match="quantization='fp8'"):
         quantize.QuantizerFactory  # noqa: B018
 
 

@@ -216,9 +216,104 @@ def test_missing_files_are_named(tmp_path):
             load_moe(source, layer=1)
 
 
-def test_other_quantization_is_refused(tmp_path):
-    with pytest.raises(NotImplementedError, match="quantized with 'gptq'"):
-        load_moe(copy("qwen3", tmp_path, quantization_config={"quant_method": "gptq"}), layer=1)
+def fp8_checkpoint(tmp_path, width, scale_dtype, fused=False):
+    """Two experts and a shared one, with H = 136, and their tensors by short name."""
+    sizes = {"hidden_size": 136, "moe_intermediate_size": width, "n_routed_experts": 2}
+    quantization = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
+    folder = copy("glm4", tmp_path, **sizes, quantization_config=quantization)
+    rng = np.random.default_rng(0)
+    tensors = {
+        "gate.weight": rng.normal(0, 0.1, (2, 136)).astype(jnp.bfloat16),
+        "gate.e_score_correction_bias": np.zeros(2, np.float32),
+    }
+    shapes = {"gate_proj": (width, 136), "up_proj": (width, 136), "down_proj": (136, width)}
+    modules = ["shared_experts"] + ([] if fused else ["experts.0", "experts.1"])
+    weights = {f"{module}.{n}.weight": shape for module in modules for n, shape in shapes.items()}
+    if fused:
+        weights["experts.gate_up_proj"] = (2, 2 * width, 136)
+        weights["experts.down_proj"] = (2, 136, width)
+    for name, shape in weights.items():
+        blocks = (*shape[:-2], *(-(-size // 128) for size in shape[-2:]))
+        tensors[name] = rng.normal(0, 50, shape).astype(jnp.float8_e4m3fn)
+        tensors[f"{name}_scale_inv"] = rng.uniform(5e-4, 4e-3, blocks).astype(scale_dtype)
+    save_layer(folder, tensors)
+    return folder, tensors
+
+
+def save_layer(folder, tensors):
+    named = {f"model.layers.1.mlp.{name}": value for name, value in tensors.items()}
+    save_file(named, folder / "model.safetensors")
+
+
+def dequantized(tensors, name):
+    """The weights [...,in,out] that an FP8 tensor stands for."""
+    values = tensors[name].astype(np.float32)
+    scales = tensors[f"{name}_scale_inv"].astype(np.float32).repeat(128, -1).repeat(128, -2)
+    return (values * scales[..., : values.shape[-2], : values.shape[-1]]).mT
+
+
+@pytest.mark.parametrize("scale_dtype", [jnp.float32, jnp.bfloat16, jnp.float8_e8m0fnu])
+def test_fp8_loads_bit_for_bit(tmp_path, scale_dtype):
+    folder, tensors = fp8_checkpoint(tmp_path, 144, scale_dtype)
+    config, params = load_moe(folder, layer=1)
+    assert config.quantization == "fp8"
+    for weights, names in (params.experts.wi, ["gate", "up"]), (params.experts.wo, ["down"]):
+        for expert, (values, scales) in enumerate(
+            zip(*jax.device_get(weights.to_blocks()), strict=True)
+        ):
+            keys = [f"experts.{expert}.{name}_proj.weight" for name in names]
+            assert values.tobytes() == b"".join(tensors[key].tobytes() for key in keys)
+            stored = np.concatenate([tensors[f"{key}_scale_inv"] for key in keys])
+            np.testing.assert_array_equal(scales, stored.astype(np.float32))
+    shared = dequantized(tensors, "shared_experts.up_proj.weight")
+    np.testing.assert_array_equal(params.shared.wi.dequantize()[:, 144:], shared)
+
+
+@pytest.mark.parametrize(("width", "fused"), [(144, False), (128, True), (144, True)])
+def test_fp8_runs_as_its_dequantized_weights_do(tmp_path, width, fused):
+    folder, tensors = fp8_checkpoint(tmp_path, width, jnp.float32, fused)
+    plain_config, plain = load_moe(folder, layer=1, dtype=jnp.float32)
+    assert plain_config.quantization is None
+    if fused:
+        up = dequantized(tensors, "experts.gate_up_proj")[1, :, width:]
+    else:
+        up = dequantized(tensors, "experts.1.up_proj.weight")
+    np.testing.assert_array_equal(plain.experts.wi[1, :, width:], up)
+
+    config, params = load_moe(folder, layer=1)
+    x = np.random.default_rng(1).normal(size=(16, 136)).astype(np.float32)
+    y, expected = jax.jit(lambda a, b: (te.moe(x, a, config)[0], te.moe(x, b, plain_config)[0]))(
+        params, plain
+    )
+    # What is left is the rounding of the activations to FP8.
+    assert np.linalg.norm(y - expected) < 0.05 * np.linalg.norm(expected)
+
+
+def test_damaged_fp8_scales_are_named(tmp_path):
+    folder, tensors = fp8_checkpoint(tmp_path, 144, jnp.float32)
+    name = "experts.1.up_proj.weight_scale_inv"
+    save_layer(folder, tensors | {name: np.ones((1, 1), np.float32)})
+    with pytest.raises(ValueError, match=rf"{name} .* shape \[1, 1\], .* \[2, 2\]"):
+        load_moe(folder, layer=1)
+    del tensors[name]
+    save_layer(folder, tensors)
+    with pytest.raises(ValueError, match=f"lacks the tensor .*{name}"):
+        load_moe(folder, layer=1)
+
+
+@pytest.mark.parametrize(
+    ("quantization", "message"),
+    [
+        ({"quant_method": "gptq"}, "quantized with gptq"),
+        ({"quant_method": "fp8", "weight_block_size": None}, "weight_block_size None"),
+    ],
+)
+def test_other_quantization_is_refused(tmp_path, quantization, message):
+    with pytest.raises(NotImplementedError, match=message):
+        load_moe(copy("qwen3", tmp_path, quantization_config=quantization), layer=1)
+
+
+def test_integer_weights_are_refused(tmp_path):
     folder = copy("granite", tmp_path)
     integers = {name: value.astype(np.int8) for name, value in take_tensors(folder).items()}
     save_file(integers, folder / "model.safetensors")

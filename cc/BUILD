@@ -18,6 +18,7 @@ cc_library(
         "//third_party:pybind11",
     ] + if_cuda([
         "//cc/ffi:grouped_gemm_cuda",
+        "//cc/ffi:quantize_cuda",
         "//cc/ffi/experts",
     ]),
     alwayslink = True,

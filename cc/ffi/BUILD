@@ -55,3 +55,15 @@ cc_library(
     ],
     alwayslink = True,
 )
+
+cc_library(
+    name = "quantize_cuda",
+    srcs = ["quantize_cuda.cc"],
+    deps = [
+        ":support",
+        "//cc/base",
+        "//cuda/fp8",
+        "//third_party:cudart",
+    ],
+    alwayslink = True,
+)

@@ -1,0 +1,194 @@
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+
+#include <limits>
+#include <type_traits>
+
+#include "cc/base/fp8.h"
+#include "cuda/common/cuda_status.h"
+#include "cuda/fp8/quantize.h"
+
+// Both kernels read their input once and hold it in registers until its scale is known.
+namespace te_jax::fp8 {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr uint32_t kAllLanes = 0xFFFFFFFF;
+constexpr int kRun = 8;  // Consecutive elements that a thread moves together.
+constexpr int kRunsPerBlock = kFp8Block / kRun;
+static_assert(kFp8Alignment % kRun == 0);
+
+template <typename T>
+struct Run {
+  static constexpr int kVectors = kRun * sizeof(T) / sizeof(uint4);
+  uint4 vectors[kVectors] = {};
+
+  // Reads the first `count` elements, if any. With `kAligned` that is all of them or none.
+  template <bool kAligned>
+  __device__ __forceinline__ void Load(const T* source, int64_t count) {
+    if constexpr (kAligned) {
+#pragma unroll
+      for (int i = 0; i < kVectors; ++i) {
+        if (count > 0) vectors[i] = __ldg(reinterpret_cast<const uint4*>(source) + i);
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        if (i < count) reinterpret_cast<T*>(vectors)[i] = source[i];
+      }
+    }
+  }
+
+  __device__ float operator[](int i) const { return reinterpret_cast<const T*>(vectors)[i]; }
+
+  // As bits, which order magnitudes as floats do and put NaN above them all.
+  __device__ uint32_t LargestMagnitude() const {
+    uint32_t largest = 0;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) largest = max(largest, __float_as_uint((*this)[i]) & 0x7FFFFFFF);
+    return largest;
+  }
+};
+
+// Stores `element(i) * inverse` for each i of a run.
+template <typename Element>
+__device__ __forceinline__ void StoreRun(uint8_t* destination, float inverse, Element element) {
+  const auto four = [&](int i) {
+    return __nv_fp8x4_e4m3(float4{element(i) * inverse, element(i + 1) * inverse,
+                                  element(i + 2) * inverse, element(i + 3) * inverse})
+        .__x;
+  };
+  *reinterpret_cast<uint64_t*>(destination) = four(0) | uint64_t{four(4)} << 32;
+}
+
+// Half a warp takes a few consecutive blocks of one row.
+constexpr int kRowsPerTile = kThreads / kRunsPerBlock;
+constexpr int kBlocksPerTile = 4;
+
+template <typename T, bool kAligned>
+__global__ void __launch_bounds__(kThreads)
+    QuantizeRowsKernel(const QuantizeRows p, const uint32_t tiles_per_row) {
+  const int64_t row =
+      int64_t{blockIdx.x / tiles_per_row} * kRowsPerTile + threadIdx.x / kRunsPerBlock;
+  const int64_t first_block = int64_t{blockIdx.x % tiles_per_row} * kBlocksPerTile;
+  const int lane = threadIdx.x % kRunsPerBlock;
+  const auto column = [&](int i) { return (first_block + i) * kFp8Block + lane * kRun; };
+
+  int64_t token = row;
+  if (p.slots) {
+    const int32_t slot = row < p.rows ? p.slots[row] : -1;
+    token = slot < 0 ? p.tokens : slot / p.top_k;
+  }
+  const int64_t width = token < p.tokens ? p.k : 0;
+  Run<T> runs[kBlocksPerTile];
+#pragma unroll
+  for (int i = 0; i < kBlocksPerTile; ++i) {
+    runs[i].template Load<kAligned>(static_cast<const T*>(p.x) + token * p.k + column(i),
+                                    width - column(i));
+  }
+
+  const int64_t padded_k = RoundUp<int64_t>(p.k, kFp8Alignment);
+#pragma unroll
+  for (int i = 0; i < kBlocksPerTile; ++i) {
+    uint32_t largest = runs[i].LargestMagnitude();
+#pragma unroll
+    for (int distance = kRunsPerBlock / 2; distance > 0; distance /= 2) {
+      largest = max(largest, __shfl_xor_sync(kAllLanes, largest, distance));
+    }
+    if (row < p.rows && column(i) < padded_k) {
+      const float scale = Fp8Scale(__uint_as_float(largest));
+      StoreRun(p.values + row * padded_k + column(i), __frcp_rn(scale),
+               [&](int j) { return runs[i][j]; });
+      if (lane == 0) p.scales[(first_block + i) * p.rows + row] = scale;
+    }
+  }
+}
+
+// A thread block takes one block of weights, and each thread transposes a square of it. A warp's
+// squares lie 4 along N by 8 along K, so that both its reads and its writes are 64 bytes wide.
+template <typename T, bool kAligned>
+__global__ void __launch_bounds__(kThreads)
+    QuantizeWeightsKernel(const QuantizeWeights p, const uint32_t k_blocks,
+                          const uint32_t blocks_per_part) {
+  static_assert(kThreads == kRunsPerBlock * kRunsPerBlock);
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  const uint32_t n_block = blockIdx.x / k_blocks, part = n_block / blocks_per_part;
+  const int64_t part_size = p.n / p.parts, group = part / p.parts;
+  const int64_t k = int64_t{blockIdx.x % k_blocks} * kFp8Block + (warp / 4 * 8 + lane / 4) * kRun;
+  const int64_t n_in_part =
+      int64_t{n_block % blocks_per_part} * kFp8Block + (warp % 4 * 4 + lane % 4) * kRun;
+  const int64_t n = part % p.parts * part_size + n_in_part, columns = part_size - n_in_part;
+
+  const T* source = static_cast<const T*>(p.weights) + (group * p.k + k) * p.n + n;
+  Run<T> runs[kRun];
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) {
+    runs[i].template Load<kAligned>(source + i * p.n, k + i < p.k ? columns : 0);
+  }
+
+  uint32_t largest = 0;
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) largest = max(largest, runs[i].LargestMagnitude());
+  __shared__ uint32_t largest_of_warp[kThreads / 32];
+  largest = __reduce_max_sync(kAllLanes, largest);
+  if (lane == 0) largest_of_warp[warp] = largest;
+  __syncthreads();
+  largest = __reduce_max_sync(kAllLanes, largest_of_warp[lane % (kThreads / 32)]);
+
+  const float scale = Fp8Scale(__uint_as_float(largest)), inverse = __frcp_rn(scale);
+  if (threadIdx.x == 0) p.scales[blockIdx.x] = scale;
+  const int64_t padded_k = RoundUp<int64_t>(p.k, kFp8Alignment);
+  if (k >= padded_k) return;
+  uint8_t* destination = p.values + (group * p.n + n) * padded_k + k;
+#pragma unroll
+  for (int j = 0; j < kRun; ++j) {
+    if (j < columns)
+      StoreRun(destination + j * padded_k, inverse, [&](int i) { return runs[i][j]; });
+  }
+}
+
+// Calls `launch(element, aligned)`, whose arguments' types choose the kernel. Loads are aligned if
+// `input` is and rows break only at multiples of `width`.
+template <typename Launcher>
+Status Dispatch(DType type, const void* input, int64_t width, int64_t blocks, Launcher launch) {
+  if (blocks == 0) return Status::Ok();
+  if (type == DType::kF64) return Status::InvalidArgument("F64 cannot be quantised to FP8");
+  if (blocks > std::numeric_limits<int32_t>::max()) {
+    return Status::InvalidArgument("the array to quantise is too large for one launch");
+  }
+  const auto with_type = [&](auto aligned) {
+    if (type == DType::kBF16) return launch(__nv_bfloat16{}, aligned);
+    if (type == DType::kF16) return launch(__half{}, aligned);
+    return launch(float{}, aligned);
+  };
+  if (width % kRun == 0 && reinterpret_cast<uintptr_t>(input) % sizeof(uint4) == 0) {
+    with_type(std::true_type{});
+  } else {
+    with_type(std::false_type{});
+  }
+  return ToStatus(cudaGetLastError(), "launching the FP8 quantiser");
+}
+
+}  // namespace
+
+Status Launch(const QuantizeRows& p, cudaStream_t stream) {
+  const int64_t tiles_per_row = CeilDiv<int64_t>(p.k, kBlocksPerTile * kFp8Block);
+  const int64_t blocks = CeilDiv<int64_t>(p.rows, kRowsPerTile) * tiles_per_row;
+  return Dispatch(p.type, p.x, p.k, blocks, [&](auto element, auto aligned) {
+    QuantizeRowsKernel<decltype(element), decltype(aligned)::value>
+        <<<blocks, kThreads, 0, stream>>>(p, tiles_per_row);
+  });
+}
+
+Status Launch(const QuantizeWeights& p, cudaStream_t stream) {
+  const int64_t k_blocks = CeilDiv<int64_t>(p.k, kFp8Block);
+  const int64_t blocks_per_part = CeilDiv<int64_t>(p.n / p.parts, kFp8Block);
+  const int64_t blocks = p.groups * p.parts * blocks_per_part * k_blocks;
+  return Dispatch(p.type, p.weights, p.n / p.parts, blocks, [&](auto element, auto aligned) {
+    QuantizeWeightsKernel<decltype(element), decltype(aligned)::value>
+        <<<blocks, kThreads, 0, stream>>>(p, k_blocks, blocks_per_part);
+  });
+}
+
+}  // namespace te_jax::fp8

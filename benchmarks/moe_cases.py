@@ -78,6 +78,13 @@ def make_operands(case: Case, key: jax.Array) -> Operands:
     return Operands(x, te.init_moe(key, case.config, jnp.bfloat16), dy)
 
 
+def quantized(operands: Operands) -> Operands:
+    """The same with the experts' weights in FP8, which makes the layer run in FP8."""
+    wi, wo = operands.params.experts.wi, operands.params.experts.wo
+    experts = te.ExpertParams(te.quantize(wi, gated=True), te.quantize(wo))
+    return operands._replace(params=dataclasses.replace(operands.params, experts=experts))
+
+
 def make_balanced(case: Case, key: jax.Array) -> Balanced:
     rows = case.num_experts, case.tokens * case.top_k // case.num_experts
     widths = case.hidden_size, case.hidden_size, case.expert_size, 2 * case.expert_size

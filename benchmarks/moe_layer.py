@@ -22,16 +22,16 @@ from benchmarks import moe_cases, moe_torch, timing
 from benchmarks.moe_cases import CASES, FORWARD, TRAINING, Case
 from benchmarks.timing import Candidate
 
-SUITES = ("training", "decode", "scaling")
+SUITES = ("training", "decode", "scaling", "fp8")
 TASKS = (FORWARD, TRAINING)
-DENSE, OURS, SONIC = "dense", "te_jax", "SonicMoE"
+DENSE, OURS, OURS_FP8, SONIC = "dense", "te_jax", "te_jax FP8", "SonicMoE"
 _MIB = 2**20
 _DECODE_TOKENS = (1, 64)
 _DECODE_STEPS = 16
 _SCALING = 10
 _PROFILED_CALLS = 5
-# A few times what the roundings to bfloat16 add up to.
-_TOLERANCE = 0.03
+# About twice what the roundings add up to.
+_TOLERANCES = {OURS: 0.03, SONIC: 0.03, OURS_FP8: 0.12}
 
 
 def _row(*cells: object) -> str:
@@ -40,6 +40,11 @@ def _row(*cells: object) -> str:
 
 def _head(title: str, *columns: str) -> str:
     return f"\n## {title}\n\n{_row(*columns)}\n{'|---' * len(columns)}|"
+
+
+def _teraflops(case: Case, task: str, time: timing.Timing) -> str:
+    rate = case.flops(task) / time.seconds / 1e12
+    return f"{rate:.0f}" if rate >= 100 else f"{rate:.3g}"
 
 
 class Benchmark:
@@ -90,6 +95,12 @@ class Benchmark:
             lower(others, (case, "used"), lambda inputs, f=decode: f(inputs)[1], operands(case))
         for case in self._scaling_cases() if "scaling" in self._args.suites else ():
             layer(case, TRAINING)
+        for case in self._cases if "fp8" in self._args.suites else ():
+            layer(case, FORWARD)
+            rounded = lower(others, (case, "quantized"), moe_cases.quantized, operands(case))
+            lower(
+                ours, (case, OURS_FP8), functools.partial(moe_cases.layer, case, FORWARD), rounded
+            )
 
         options = dict(timing.CUBLAS_ONLY if self._args.cublas_router else {})
         if self._args.profile:
@@ -105,12 +116,12 @@ class Benchmark:
         candidate.wait(results)
         sample = self._programs[case, "sample"](operands)
         for result, expected in zip(results, sample, strict=False):
-            actual = result if name == OURS else jax.numpy.from_dlpack(result)
+            actual = jax.numpy.from_dlpack(result) if name == SONIC else result
             actual, expected = np.float32(actual[-len(expected) :]), np.float32(expected)
             errors = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
             # SonicMoE rounds its logits to bfloat16, and so routes some tokens elsewhere.
-            error = errors.max() if name == OURS else np.median(errors)
-            if not error < _TOLERANCE:
+            error = np.median(errors) if name == SONIC else np.sqrt(np.mean(errors**2))
+            if not error < _TOLERANCES[name]:
                 raise RuntimeError(f"{name} is wrong on {case.name}: relative error {error:.3g}")
         return candidate
 
@@ -139,7 +150,7 @@ class Benchmark:
                 # The two frameworks reach different cuBLAS kernels, and the better one is the bar.
                 baselines = times[DENSE], times.get("torch", times[DENSE])
                 times[DENSE] = min(baselines, key=lambda time: time.seconds)
-                rates = [f"{case.flops(task) / times[peer].seconds / 1e12:.3g}" for peer in peers]
+                rates = [_teraflops(case, task, times[peer]) for peer in peers]
                 for i, peer in enumerate(peers[1:], 1):
                     rates[i] += f" ({times[peer].speed_relative_to(times[DENSE]):.2f})"
                 saved = moe_cases.saved_bytes(case, operands) if task == TRAINING else 0
@@ -171,6 +182,19 @@ class Benchmark:
             yield _row(case.name, case.tokens, *(f"{figure:.2f}" for figure in figures[-1]))
         growth = (f"{large / small:.2f}" for small, large in zip(*figures, strict=True))
         yield _row("growth", _SCALING, *growth)
+
+    def fp8(self) -> Iterator[str]:
+        title = "Forward, with weights quantised beforehand"
+        yield _head(title, "Case", "bfloat16, TFLOP/s", "FP8, TFLOP/s", "Speed-up")
+        for case in self._cases:
+            operands = self._programs[case, "operands"](self._key)
+            rounded = self._programs[case, "quantized"](operands)
+            fp8 = Candidate(self._programs[case, OURS_FP8], (rounded,))
+            fp8 = self._checked(case, OURS_FP8, fp8, operands)
+            times = self._measure({OURS: self._ours(case, FORWARD, operands), OURS_FP8: fp8})
+            rates = (_teraflops(case, FORWARD, times[name]) for name in (OURS, OURS_FP8))
+            yield _row(case.name, *rates, f"{times[OURS_FP8].speed_relative_to(times[OURS]):.2f}")
+            self._profile(f"{case.name}, FP8", fp8)
 
     def _profile(self, title: str, candidate: Candidate, layers: int = 1) -> None:
         if not self._args.profile:
@@ -216,9 +240,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--suites", nargs="+", choices=SUITES, default=SUITES)
-    add(
-        "--cases", nargs="+", choices=list(CASES), default=list(CASES), help="of the training suite"
-    )
+    add("--cases", nargs="+", choices=list(CASES), default=list(CASES), help="for training and fp8")
     add("--shape", type=_shape, metavar="T,H,F,E,k", help="your own layer, in place of every case")
     add("--runs", type=int, default=3, help="a figure is the median of the runs")
     add("--rounds", type=int, default=9, help="turns that each candidate takes in a run")

@@ -10,6 +10,7 @@ py_library(
     ],
     deps = [
         "//te_jax",
+        "//tests/support",
         "//third_party/pypi:pytest",
     ],
 )
@@ -22,5 +23,8 @@ pytest_tests(
         "transforms_test.py",
     ],
     data = ["expected.npz"],
-    deps = [":cases"],
+    deps = [
+        ":cases",
+        "//benchmarks:moe_layer_lib",
+    ],
 )

@@ -12,82 +12,12 @@ import te_jax as te
 from te_jax._src.base.call import Call
 from te_jax._src.ops import expert_passes
 from tests.layer import oracle
-from tests.layer.cases import backend_fixture, each, normal
-from tests.support import assert_close, run_dirty
+from tests.layer.cases import Case, backend_fixture, each, value_and_grads
+from tests.support import assert_close
 
 backend = backend_fixture("cpu", "reference", "v2", "v2_portable")
 native_backend = backend_fixture("cpu", "v2")
 fused_backend = backend_fixture("v2")
-
-
-@functools.partial(jax.jit, static_argnames=["activation", "weight_input"])
-def value_and_grads(x, ids, weights, params, dy, **options):
-    y, pull_back = jax.vjp(lambda x, w, p: te.experts(x, ids, w, p, **options), x, weights, params)
-    return dict(zip(("y", "dx", "dweights", "dparams"), (y, *pull_back(dy)), strict=True))
-
-
-@dataclasses.dataclass(frozen=True)
-class Case:
-    tokens: int = 150
-    top_k: int = 3
-    num_experts: int = 5
-    hidden_size: int = 136
-    expert_size: int = 72
-    dtype: str = "bfloat16"
-    activation: str = "swiglu"
-    weight_input: bool = False
-    bias: bool = False
-
-    @property
-    def options(self):
-        return {"activation": self.activation, "weight_input": self.weight_input}
-
-    def draw_ids(self):
-        """Skewed, with repeats. Expert 1 is empty; some slots and all of token 2 are unused."""
-        rng = np.random.default_rng(0)
-        ids = rng.random((self.tokens, self.top_k)) ** 2 * (self.num_experts + 0.5)
-        ids = ids.astype(np.int32)
-        ids[ids == 1] = ids[2:3] = -1
-        return ids
-
-    def operands(self, ids=None):
-        """(x, ids, weights, params, dy). Whatever the contract says is never used is NaN."""
-        e, h, f = self.num_experts, self.hidden_size, self.expert_size
-        w = 2 * f if self.activation in oracle.GATED else f
-        # Large enough for about a tenth of the values to be clamped.
-        gain = 4 if self.activation == "clamped_swiglu" else 1
-        arrays = [normal(e, h, w) * gain / max(h, 1) ** 0.5, normal(e, f, h) / max(f, 1) ** 0.5]
-        arrays += [normal(e, w), normal(e, h, seed=1)] if self.bias else []
-        params = te.ExpertParams(*(array.astype(self.dtype) for array in arrays))
-        x, dy = (normal(self.tokens, h, dtype=self.dtype, seed=seed) for seed in (1, 2))
-        ids = self.draw_ids() if ids is None else ids
-        weights = normal(*ids.shape, dtype="float64" if self.dtype == "float64" else "float32")
-
-        unused = (ids < 0) | (ids >= e)
-        weights[unused] = x[unused.all(1)] = dy[unused.all(1)] = np.nan
-        for array in jax.tree.leaves(params):
-            array[~np.isin(np.arange(e), ids)] = np.nan
-        return x, ids, weights, params, dy
-
-    def run(self, x, ids, *rest):
-        """te_jax's results, computed into buffers that were full of NaN."""
-        function = functools.partial(value_and_grads, **self.options)
-        all_used = np.arange(ids.size, dtype=ids.dtype).reshape(ids.shape) % self.num_experts
-        return jax.device_get(run_dirty(function, x, ids, *rest, dirty_args=(x, all_used, *rest)))
-
-    def check(self, backend, ids=None):
-        operands = self.operands(ids)
-        actual, expected = self.run(*operands), oracle.experts(*operands, **self.options)
-        is_tf32 = self.dtype == "float32" and backend.startswith("v2")
-        assert actual["y"].dtype == self.dtype
-        assert_close(actual, expected, "tf32" if is_tf32 else self.dtype)
-        # Norms would miss a few bad rows, and a value that should be exactly zero.
-        for name in "y", "dx":
-            error = np.linalg.norm(oracle.wide(actual[name]) - expected[name], axis=1)
-            assert (error <= 0.1 * np.linalg.norm(expected[name], axis=1)).all(), name
-        empty = ~np.isin(np.arange(self.num_experts), operands[1])
-        assert not any(grad[empty].any() for grad in jax.tree.leaves(actual["dparams"]))
-        assert not actual["dweights"][np.isnan(operands[2])].any()
 
 
 @pytest.mark.memcheck

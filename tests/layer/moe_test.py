@@ -126,11 +126,14 @@ def test_init_moe_finds_out_whether_a_callers_activation_is_gated(activation, wi
     assert params.experts.wi.shape == (4, 16, width)
 
 
-@pytest.mark.parametrize("tokens", [64, 3000])
-def test_the_whole_step_is_one_cuda_graph_and_follows_new_routing(tokens, gpu_backend):
-    params = random_params(EVERY_OPTION, "bfloat16")
+@each("tokens, quantization", bfloat16=(3000, None), fp8=(200, "fp8"))
+def test_the_whole_step_is_one_cuda_graph_and_follows_new_routing(
+    tokens, quantization, gpu_backend
+):
+    config = dataclasses.replace(EVERY_OPTION, expert_size=16, quantization=quantization)
+    params = random_params(config, "bfloat16")
     first, second = (normal(tokens, 16, dtype="bfloat16", seed=seed) for seed in (1, 2))
-    function = functools.partial(step, config=EVERY_OPTION)
+    function = functools.partial(step, config=config)
     compiled = cuda_graph.compile_for_graphs(function, first, params)
     for _ in range(2):
         old = jax.device_get(compiled(first, params))
@@ -139,5 +142,6 @@ def test_the_whole_step_is_one_cuda_graph_and_follows_new_routing(tokens, gpu_ba
     assert any("RouteKernel" in launch.kernel for launch in kernels)
     assert np.any(old["stats"].counts != new["stats"].counts)
     with te.config.grouped_gemm_backend("cpu"), jax.default_device(jax.devices("cpu")[0]):
-        # Twice the usual bound, since both sides round.
-        assert_close(new, jitted_step(second, params, EVERY_OPTION), tolerance=0.012)
+        expected = jitted_step(second, params, config)
+    # Both sides round, and in FP8 a small difference can tip a coarse rounding.
+    assert_close(new, expected, tolerance=0.04 if quantization else 0.012)

@@ -85,8 +85,31 @@ def _activation_and_slopes(name, pre):
     return function(*parts), slopes
 
 
-def experts(x, ids, weights, params, dy, activation="swiglu", weight_input=False):
-    """y and, for the cotangent `dy`, the gradients of x, the weights and the parameters."""
+def _round_blocks(matrix, height):
+    """Rounds to e4m3 in blocks of `height` x 128, each scaled to fill its range."""
+    matrix = np.array(matrix, np.float64)
+    for left in range(0, matrix.shape[1], 128):
+        strip = matrix[:, left : left + 128]
+        largest = np.maximum.reduceat(np.abs(strip).max(1), range(0, len(strip), height))
+        scale = np.repeat(np.maximum(largest, 2.0**-100) / 448, height)[: len(strip), None]
+        strip[:] = wide((strip / scale).astype("float8_e4m3fn")) * scale
+    return matrix
+
+
+def round_rows(rows):
+    return _round_blocks(rows, 1)
+
+
+def round_weights(weights, gated=False):
+    parts = np.split(weights, 2 if gated else 1, axis=2)
+    return np.concatenate([[_round_blocks(w, 128) for w in part] for part in parts], axis=2)
+
+
+def experts(x, ids, weights, params, dy, activation="swiglu", weight_input=False, round_rows=wide):
+    """y and, for the cotangent `dy`, the gradients of x, the weights and the parameters.
+
+    `round_rows` is applied to the rows that enter each forward product.
+    """
     dtype = x.dtype
     x, weights, dy, wi, wo, bi, bo = map(wide, (x, weights, dy, *vars(params).values()))
     y, dx, dweights, dwi, dwo = (np.zeros(a.shape) for a in (x, x, weights, wi, wo))
@@ -97,11 +120,13 @@ def experts(x, ids, weights, params, dy, activation="swiglu", weight_input=False
             continue
         weight = weights[tokens, slots, None]
         before, after = (weight, 1) if weight_input else (1, weight)
-        rows = before * x[tokens]
+        rows = before * round_rows(x[tokens])
         # The pre-activations are stored, so which side of a kink they lie on follows the rounding.
         pre = wide((rows @ wi[e] + (0 if bi is None else bi[e])).astype(dtype))
         act, slopes = _activation_and_slopes(activation, pre)
-        out = act @ wo[e] + (0 if bo is None else bo[e])
+        out = (act if round_rows is wide else round_rows(act.astype(dtype))) @ wo[e] + (
+            0 if bo is None else bo[e]
+        )
         np.add.at(y, tokens, after * out)
 
         dout = after * dy[tokens]

@@ -208,3 +208,9 @@ class TestOnMeshes:
             sharded = jax.device_put(x, P(manual, free))
             actual = jax.jit(jax.grad(sharded_loss, (0, 1)))(sharded, params)
         assert_close(actual, (parts["dx"], jax.tree.map(lambda d: d.sum(0), parts["dparams"])))
+
+    @each_axis_type
+    def test_no_tokens(self, axis_type):
+        with jax.set_mesh(make_mesh(axis_type)):
+            results = jitted_step(normal(0, 16), random_params(PLAIN), PLAIN)
+        assert not any(np.any(leaf) for leaf in jax.tree.leaves(jax.device_get(results)))

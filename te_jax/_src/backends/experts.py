@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from te_jax._src.backends.choice import Choice, Target
+from te_jax._src.backends.fp8 import FP8_KERNEL, select_fp8
+from te_jax._src.backends.native_gemm import scratch
 from te_jax._src.backends.routing import for_handler, is_absent
 from te_jax._src.backends.select import Problem, select_grouped_gemm
 from te_jax._src.base import native
@@ -30,8 +32,17 @@ def select_stage(problem: Problem, tokens: int, target: Target, call: Call) -> C
     return dataclasses.replace(choice, reason=f"not fused; {choice.reason}")
 
 
-def _scratch(size: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct((size,), jnp.uint8)
+def select_fp8_stage(problem: Problem, obstacle: str | None, target: Target, call: Call) -> Choice:
+    """Fuses a stage wherever its product would run on the FP8 kernel, but for any `obstacle`."""
+    choice = select_fp8(problem, target, call.options)
+    if choice.kernel == FP8_KERNEL and not obstacle:
+        return dataclasses.replace(choice, kernel=FUSED, reason=f"fused {choice.reason}")
+    why = f", as {obstacle}" if obstacle else ""
+    return dataclasses.replace(choice, reason=f"not fused{why}; {choice.reason}")
+
+
+def _gemm_scratch(plan: Plan) -> jax.ShapeDtypeStruct:
+    return scratch(native.library.grouped_gemm_scratch_bytes(plan.group_sizes.shape[0]))
 
 
 def _attributes(plan: Plan, call: Call, activation: str | None = None) -> dict[str, np.int32]:
@@ -52,9 +63,23 @@ def up(
     call: Call,
 ) -> Sequence[jax.Array]:
     preactivation = results[1] if len(results) > 1 else jax.ShapeDtypeStruct((0,), x.dtype)
-    scratch = _scratch(native.library.grouped_gemm_scratch_bytes(wi.shape[0]))
     operands = x, wi, bi, plan.group_sizes, plan.row_slots, input_weights
-    kernel = jax.ffi.ffi_call("te_experts_up", [results[0], preactivation, scratch])
+    kernel = jax.ffi.ffi_call("te_experts_up", [results[0], preactivation, _gemm_scratch(plan)])
+    return kernel(*for_handler(*operands), **_attributes(plan, call, activation))[: len(results)]
+
+
+def up_fp8(
+    results: Types,
+    factors_and_bias: Sequence[jax.Array],
+    input_weights: jax.Array,
+    plan: Plan,
+    activation: str,
+    call: Call,
+) -> Sequence[jax.Array]:
+    # Even when it is absent, the bias has the dtype that the kernel rounds to.
+    unwanted = jax.ShapeDtypeStruct((0,), factors_and_bias[-1].dtype)
+    operands = *factors_and_bias, plan.group_sizes, plan.row_slots, input_weights
+    kernel = jax.ffi.ffi_call("te_experts_up_fp8", [*[*results, unwanted][:3], _gemm_scratch(plan)])
     return kernel(*for_handler(*operands), **_attributes(plan, call, activation))[: len(results)]
 
 
@@ -68,12 +93,10 @@ def down_grad(
     activation: str,
     call: Call,
 ) -> Sequence[jax.Array]:
-    num_experts, expert_size, _ = wo.shape
-    count = -(-expert_size // _COLUMNS_PER_PART)
+    count = -(-wo.shape[1] // _COLUMNS_PER_PART)
     parts = jax.ShapeDtypeStruct((count, preactivation.shape[0]), jnp.float32)
-    scratch = _scratch(native.library.grouped_gemm_scratch_bytes(num_experts))
     operands = dy, wo, preactivation, plan.group_sizes, plan.row_slots, weights
-    kernel = jax.ffi.ffi_call("te_experts_down_grad", [*results[:2], parts, scratch])
+    kernel = jax.ffi.ffi_call("te_experts_down_grad", [*results[:2], parts, _gemm_scratch(plan)])
     *rows, partial_dots, _ = kernel(*for_handler(*operands), **_attributes(plan, call, activation))
     return [*rows, partial_dots.sum(0)]
 
@@ -89,11 +112,11 @@ def weight_grad(
 ) -> Sequence[jax.Array]:
     num_experts, k, n = results[0].shape
     rows = plan.row_slots.shape[0]
-    scratch = _scratch(native.library.weight_grad_scratch_bytes(num_experts, rows, k, n))
+    size = native.library.weight_grad_scratch_bytes(num_experts, rows, k, n)
     operands = lhs, rhs, plan.group_sizes, plan.row_slots, initial
     kernel = jax.ffi.ffi_call(
         "te_experts_weight_grad",
-        [*results, scratch],
+        [*results, scratch(size)],
         input_output_aliases={} if is_absent(initial) else {4: 0},
     )
     return kernel(*for_handler(*operands), gather_lhs=gather_lhs, **_attributes(plan, call))[:1]

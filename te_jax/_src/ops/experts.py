@@ -9,12 +9,14 @@ from te_jax._src.base import checks
 from te_jax._src.base.activations import Activation, input_width, wide_dtype
 from te_jax._src.base.call import Call
 from te_jax._src.base.plan import Plan
+from te_jax._src.base.quantized import QuantizedWeights, check_quantizable, check_quantization
 from te_jax._src.ops.expert_passes import (
     ExpertParams,
     ExpertsSpec,
     experts_backward,
     experts_forward,
     experts_spec,
+    prepare_params,
 )
 from te_jax._src.ops.permute import as_expert_ids, as_slot_weights
 from te_jax._src.ops.token_shards import over_token_shards
@@ -47,19 +49,19 @@ def experts(
       activation: "swiglu", "geglu" or "clamped_swiglu" (gated); "gelu", "relu" or "squared_relu";
         or a function of each row, [R, W] -> [R, F], which is not fused.
       weight_input: Whether the weights scale an expert's input, as in Llama 4, and not its output.
-      quantization: Must be None.
+      quantization: "fp8" runs the forward products and the input gradients in block-scaled FP8.
+        `QuantizedWeights` for `wi` or `wo` imply it.
 
     Returns:
       [T, H], of `x`'s dtype.
     """
     call = Call.here("experts")
-    check_quantization(quantization)
     x = checks.as_float("x", x)
     tokens, hidden_size = checks.check_shape("x", x, "T H")
     params = as_expert_params("experts", experts, activation, H=hidden_size)
     ids = as_expert_ids(expert_ids, tokens, params.wi.shape[0], call)
     slots = ids, as_slot_weights(weights, ids)
-    spec = experts_spec(activation, weight_input, call)
+    spec = experts_spec(activation, weight_input, call, fp8=uses_fp8(x, params, quantization))
 
     def layer(x: jax.Array, slots: Any, params: ExpertParams, _: Any) -> tuple[jax.Array, None]:
         return local_experts(x, slots[0], slots[1], params, spec), None
@@ -67,9 +69,16 @@ def experts(
     return over_token_shards(layer, x, slots, params)[0]
 
 
-def check_quantization(quantization: str | None) -> None:
-    if quantization is not None:
-        raise ValueError(f"quantization must be None; got {quantization!r}.")
+def uses_fp8(x: jax.Array, params: ExpertParams, quantization: str | None) -> bool:
+    """Whether FP8 is asked for, by name or by quantised weights. Raises if it cannot be had."""
+    check_quantization(quantization)
+    arrays = {"x": x, "wi": params.wi, "wo": params.wo}
+    plain = {name: a for name, a in arrays.items() if not isinstance(a, QuantizedWeights)}
+    if quantization is None and len(plain) == len(arrays):
+        return False
+    for name, array in plain.items():
+        check_quantizable(name, array.dtype)
+    return True
 
 
 def as_expert_params(
@@ -79,14 +88,18 @@ def as_expert_params(
     if not isinstance(params, ExpertParams):
         raise TypeError(f"{name} must be an ExpertParams; got {type(params).__name__}.")
 
-    def checked(field: str, dims: str) -> jax.Array:
-        array = checks.as_float(f"{name}.{field}", getattr(params, field))
+    def checked(field: str, dims: str) -> Any:
+        array = getattr(params, field)
+        if field in ("bi", "bo") or not isinstance(array, QuantizedWeights):
+            array = checks.as_float(f"{name}.{field}", array)
         dims = f"{leading} {dims}"
         shape = checks.check_shape(f"{name}.{field}", array, dims, **sizes)
         sizes.update(zip(dims.split(), shape, strict=True))
         return array
 
     wo = checked("wo", "F H")
+    if isinstance(wo, QuantizedWeights) and wo.gated:
+        raise ValueError(f"{name}.wo has no gate, so it must be quantised with gated=False.")
     width = input_width(activation, sizes["F"])
     width_name = "F" if width == sizes["F"] else "2F"
     sizes[width_name] = width
@@ -101,10 +114,10 @@ def local_experts(
 ) -> jax.Array:
     """`experts` on one device's checked arrays."""
     leaves, tree = jax.tree.flatten((x, expert_ids, weights, params))
-    x, expert_ids, weights, params = tree.unflatten(vary_alike(*leaves))
+    x, expert_ids, weights, params = jax.tree.unflatten(tree, vary_alike(*leaves))
     weights = weights.astype(wide_dtype(x.dtype))
-    params = jax.tree.map(lambda array: array.astype(x.dtype), params)
     plan = sort_slots(expert_ids, params.wi.shape[0], call=spec.call)
+    params = prepare_params(params, x.dtype, spec)
     # JAX differentiates a caller's own activation, which may close over parameters of its own.
     run = _inference if callable(spec.activation) else _with_fused_gradient
     return run(spec, x, weights, params, plan)

@@ -3,18 +3,21 @@
 import dataclasses
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from te_jax._src.base import checks
-from te_jax._src.base.activations import Activation, activate, widen
+from te_jax._src.base.activations import activate, widen
 from te_jax._src.base.call import Call
+from te_jax._src.base.quantized import QuantizedWeights, check_quantizable
 from te_jax._src.ops import expert_parallel
 from te_jax._src.ops.expert_parallel import ExpertParallel
 from te_jax._src.ops.expert_passes import ExpertParams, ExpertsSpec, experts_spec
-from te_jax._src.ops.experts import local_experts
+from te_jax._src.ops.experts import local_experts, uses_fp8
+from te_jax._src.ops.experts_fp8 import differentiable_product
 from te_jax._src.ops.moe_params import MoEConfig, MoEParams, as_moe_params, check_config, init_moe
 from te_jax._src.ops.route import as_mask, route_checked
 from te_jax._src.ops.router_product import router_logits
@@ -74,7 +77,8 @@ def moe(
     checks.check_limit("slots (tokens times top_k)", slots, checks.MAX_ROWS)
     params = as_moe_params(params, config)
     mask = as_mask(mask, x.shape[:-1])
-    spec = experts_spec(config.activation, config.weight_input, call)
+    fp8 = uses_fp8(x, params.experts, config.quantization)
+    spec = experts_spec(config.activation, config.weight_input, call, fp8=fp8)
     layer = functools.partial(_layer, config, spec, parallel)
     if parallel is None:
         return over_token_shards(layer, x, mask, params)
@@ -124,7 +128,7 @@ def _layer(
 
     if params.shared is not None:
         with jax.named_scope("shared_expert"):
-            shared = _shared_expert(tokens, params.shared, params.shared_gate, config.activation)
+            shared = _shared_expert(tokens, params.shared, params.shared_gate, spec)
             y += shared if mask is None else jnp.where(mask[:, None], shared, 0)
 
     stats = MoEStats(routing.balance_loss, routing.z_loss, routing.counts, dropped)
@@ -132,14 +136,20 @@ def _layer(
 
 
 def _shared_expert(
-    x: jax.Array, params: ExpertParams, gate: jax.Array | None, activation: Activation
+    x: jax.Array, params: ExpertParams, gate: jax.Array | None, spec: ExpertsSpec
 ) -> jax.Array:
-    def dense(x: jax.Array, weights: jax.Array, bias: jax.Array | None) -> jax.Array:
-        y = jnp.dot(x, weights.astype(x.dtype))
+    def dense(x: jax.Array, weights: Any, bias: jax.Array | None) -> jax.Array:
+        if isinstance(weights, QuantizedWeights):
+            check_quantizable("x", x.dtype)
+            one_group = jax.tree.map(lambda leaf: leaf[None], weights)
+            sizes = jnp.full(1, x.shape[0], jnp.int32)
+            y = differentiable_product(x, one_group, sizes, None, spec.call)
+        else:
+            y = jnp.dot(x, weights.astype(x.dtype))
         return y if bias is None else y + bias.astype(x.dtype)
 
     # Recomputing the activation saves the 16-bit pre-activations in place of float32 terms.
-    hidden = jax.checkpoint(functools.partial(activate, activation), prevent_cse=False)(
+    hidden = jax.checkpoint(functools.partial(activate, spec.activation), prevent_cse=False)(
         dense(x, params.wi, params.bi)
     )
     y = dense(hidden, params.wo, params.bo)

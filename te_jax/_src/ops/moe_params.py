@@ -10,8 +10,9 @@ from jax.typing import DTypeLike
 
 from te_jax._src.base import checks
 from te_jax._src.base.activations import Activation, input_width
+from te_jax._src.base.quantized import check_quantization
 from te_jax._src.base.router import RouterConfig, check_integer, check_router
-from te_jax._src.ops.experts import ExpertParams, as_expert_params, check_quantization
+from te_jax._src.ops.experts import ExpertParams, as_expert_params
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,7 +26,7 @@ class MoEConfig:
       router: How tokens choose experts.
       activation: As in `experts`.
       weight_input: Whether routing weights scale an expert's input and not its output.
-      quantization: Must be None.
+      quantization: As in `experts`. The shared expert is in FP8 only if its weights are quantised.
       use_expert_bias: Whether both products of every expert, the shared one too, add a bias.
       use_router_bias: Whether the logits have a trained bias.
       use_selection_bias: Whether a bias with no gradient steers the choice of experts.

@@ -29,6 +29,11 @@ def over_token_shards(
     mesh = mesh_of(map(jax.typeof, jax.tree.leaves((x, per_token, shared))))
     if not mesh.explicit_axes and all(mesh.shape[axis] == 1 for axis in mesh.auto_axes):
         return layer(x, per_token, shared, ())
+    if x.size == 0:  # XLA crashes if an empty array crosses a shard_map.
+        arguments = x, per_token, shared
+        if mesh.explicit_axes:
+            arguments = jax.reshard(arguments, jax.NamedSharding(mesh, PartitionSpec()))
+        return layer(*arguments, ())
     given = jax.typeof(x).sharding.spec
     entries = _with_auto_axes([axes_of(entry) for entry in given[:-1]], x.shape, mesh)
     tokens, whole = PartitionSpec(*(entry or None for entry in entries)), PartitionSpec()
@@ -61,7 +66,7 @@ def _with_auto_axes(entries: list[Any], shape: tuple[int, ...], mesh: Any) -> li
     """Shardings on Auto axes cannot be seen, so each axis splits the first dimension it can."""
     for axis in mesh.auto_axes:
         for dim, entry in enumerate(entries):
-            if shape[dim] and shape[dim] % math.prod(mesh.shape[a] for a in (*entry, axis)) == 0:
+            if shape[dim] % math.prod(mesh.shape[a] for a in (*entry, axis)) == 0:
                 entries[dim] = (*entry, axis)
                 break
     return entries

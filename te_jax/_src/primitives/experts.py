@@ -18,7 +18,14 @@ from te_jax._src.backends.routing import is_absent, or_absent, or_none
 from te_jax._src.backends.routing_reference import take
 from te_jax._src.backends.select import Problem
 from te_jax._src.base import versions
-from te_jax._src.base.activations import BUILT_IN, Activation, activate, wide_dtype, widen
+from te_jax._src.base.activations import (
+    BUILT_IN,
+    Activation,
+    ActivationName,
+    activate,
+    wide_dtype,
+    widen,
+)
 from te_jax._src.base.call import Call
 from te_jax._src.base.plan import Plan
 from te_jax._src.primitives import grouped_gemm
@@ -33,6 +40,7 @@ class ExpertsSpec:
 
     activation: Activation
     weight_input: bool
+    fp8: bool
     full_precision: bool
     call: Call
 
@@ -78,10 +86,7 @@ def down_grad(
     of each row's weight [R].
     """
     operands = dy, wo, preactivation, or_absent(weights, wide_dtype(dy.dtype))
-    params = {"activation": spec.activation, **spec.gemm}
-    if callable(spec.activation):
-        return _composed_down_grad(*operands, plan, **params)
-    return down_grad_p(*operands, *jax.tree.leaves(plan), **params)
+    return down_grad_p(*operands, *jax.tree.leaves(plan), activation=spec.activation, **spec.gemm)
 
 
 def weight_grad(
@@ -167,18 +172,18 @@ def _run_up(choice: Choice, results: Types, *operands: Any, **params: Any) -> Se
     return fused.up(results, x, wi, bi, input_weights, plan, params["activation"], params["call"])
 
 
-def _drop_unused_preactivation(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
+def drop_unused_preactivation(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
     """Spares the store where remat or a loop has left the pre-activations unread."""
     if not any(used):
         return [False] * len(eqn.invars), None
-    if used == [True, False]:
+    if eqn.params["keep_preactivation"] and not used[-1]:
         params = {**eqn.params, "keep_preactivation": False}
-        eqn = eqn.replace(outvars=eqn.outvars[:1], params=params)
+        eqn = eqn.replace(outvars=eqn.outvars[:-1], params=params)
     return [True] * len(eqn.invars), eqn
 
 
 up_p = Primitive("te_experts_up", results=_up_results, select=_select_up, run=_run_up)
-versions.register_dce_rule(up_p, _drop_unused_preactivation)
+versions.register_dce_rule(up_p, drop_unused_preactivation)
 
 
 # The gradient of the down product and the activation.
@@ -197,35 +202,33 @@ def _select_down_grad(target: Target, dy: Any, wo: Any, *rest: Any, **params: An
     return _select(target, dy, rest[-3:], wo.shape[2], wo.shape[1], **params)
 
 
-def _composed_down_grad(
-    dy: jax.Array,
-    wo: jax.Array,
+def activation_grads(
+    grad: jax.Array,
     preactivation: jax.Array,
-    weights: jax.Array,
+    weights: jax.Array | None,
     plan: Plan,
-    *,
     activation: Activation,
-    **gemm: Any,
 ) -> Sequence[jax.Array]:
-    rows = gather_rows(dy, plan, call=gemm["call"])
-    grad = widen(grouped_gemm.product(rows, wo, plan.group_sizes, transpose_rhs=True, **gemm))
+    """`down_grad`'s results from `grad` [R, F], the activations' gradient for weights of one."""
+    dtype, grad = grad.dtype, widen(grad)
     activations, pull_back = jax.vjp(functools.partial(activate, activation), widen(preactivation))
-    weight = 1 if is_absent(weights) else take(weights.ravel(), plan.row_slots)[:, None]
+    weight = 1 if weights is None else take(weights.ravel(), plan.row_slots)[:, None]
     return [
-        pull_back(weight * grad)[0].astype(dy.dtype),
-        (weight * activations).astype(dy.dtype),
+        pull_back(weight * grad)[0].astype(dtype),
+        (weight * activations).astype(dtype),
         (grad * activations).sum(1),
     ]
 
 
 def _run_down_grad(
-    choice: Choice, results: Types, *operands: Any, **params: Any
+    choice: Choice, results: Types, *operands: Any, activation: ActivationName, **gemm: Any
 ) -> Sequence[jax.Array]:
-    (dy, wo, preactivation, weights), plan = operands[:-3], Plan(*operands[-3:])
-    if choice.kernel != fused.FUSED:
-        return _composed_down_grad(dy, wo, preactivation, weights, plan, **params)
-    activation, call = params["activation"], params["call"]
-    return fused.down_grad(results, dy, wo, preactivation, weights, plan, activation, call)
+    (dy, wo, preactivation, weights), plan, call = operands[:-3], Plan(*operands[-3:]), gemm["call"]
+    if choice.kernel == fused.FUSED:
+        return fused.down_grad(results, dy, wo, preactivation, weights, plan, activation, call)
+    rows = gather_rows(dy, plan, call=call)
+    grad = grouped_gemm.product(rows, wo, plan.group_sizes, transpose_rhs=True, **gemm)
+    return activation_grads(grad, preactivation, or_none(weights), plan, activation)
 
 
 down_grad_p = Primitive(

@@ -127,7 +127,7 @@ def _transpose(
         return gradients
     known = {roles[1 - wanted]: operands[1 - wanted], roles[2]: cotangents[0]}
     plan, aval = operands[2:4], operands[wanted].aval
-    params = {"call": call.backward(), "out_specs": (aval.sharding.spec,)}
+    params: dict[str, Any] = {"call": call.backward(), "out_specs": (aval.sharding.spec,)}
     if roles[wanted] == "rows":
         result = gather_p(known["tokens"], known["weights"], *plan, **params)
     elif roles[wanted] == "tokens":

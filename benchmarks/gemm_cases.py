@@ -57,6 +57,7 @@ class Case:
     groups: int
     load: Callable[[int, int], np.ndarray] = uneven
     dtype: str = "bfloat16"
+    fp8: bool = False  # The grouped operands come quantised; the dense ones keep `dtype`.
 
     @property
     def sizes(self) -> np.ndarray:
@@ -136,3 +137,15 @@ SUITES = {
     # Checks the benchmark itself, in seconds, on any device.
     "smoke": Suite(PRODUCTS, (Case("tiny", 256, 128, 128, 4, half_unused),), unit="ms"),
 }
+
+
+def _in_fp8(suite: str) -> tuple[Case, ...]:
+    """gpt-oss is left out because other libraries need widths that are multiples of 128."""
+    cases = [case for case in SUITES[suite].cases if not case.name.startswith("gptoss")]
+    return tuple(dataclasses.replace(case, fp8=True) for case in cases)
+
+
+SUITES["fp8"] = Suite((FORWARD,), _in_fp8("training"))
+SUITES["fp8_prefill"] = Suite((FORWARD,), _in_fp8("prefill"))
+SUITES["fp8_decode"] = Suite((FORWARD,), _in_fp8("decode"), unit="TB/s")
+SUITES["fp8_smoke"] = Suite((FORWARD,), _in_fp8("smoke"), unit="ms")

@@ -5,7 +5,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+import te_jax as te
 from benchmarks.gemm_cases import FORWARD, INPUT_GRAD, WEIGHT_GRAD, Case
+from te_jax._src.base.call import Call
+from te_jax._src.primitives import fp8
 
 # Rounding to bfloat16 gives about 0.002 in a typical row.
 _TOLERANCE = 0.02
@@ -16,6 +19,11 @@ class Operands(NamedTuple):
     w: Any  # [G,K,N]
     dy: Any  # [M,N]
     sizes: Any  # [G]
+
+    @property
+    def quantized(self) -> bool:
+        """Whether x and w are FP8 values with their scales."""
+        return isinstance(self.w, te.QuantizedWeights)
 
 
 def make_operands(case: Case, key: jax.Array) -> tuple[Operands, Operands]:
@@ -29,7 +37,10 @@ def make_operands(case: Case, key: jax.Array) -> tuple[Operands, Operands]:
         for key, shape in zip(jax.random.split(key, 3), shapes, strict=True)
     )
     sizes, used = jnp.asarray(case.sizes), case.used_rows
-    return Operands(x, w, dy, sizes), Operands(x[:used], w[0], dy[:used], sizes)
+    dense = Operands(x[:used], w[0], dy[:used], sizes)
+    if case.fp8:
+        x, w = fp8.quantize_rows(x, call=Call.here("grouped_gemm")), te.quantize(w)
+    return Operands(x, w, dy, sizes), dense
 
 
 def is_right(product: str, operands: Operands, result: jax.Array) -> jax.Array:
@@ -38,8 +49,10 @@ def is_right(product: str, operands: Operands, result: jax.Array) -> jax.Array:
     It covers every element of every group. Rows of no group are ignored, since most libraries
     leave them unwritten.
     """
-    x, w, dy = (array.astype(jnp.float32) for array in operands[:3])
-    result = result.astype(jnp.float32)
+    x, w, dy, _ = operands
+    if operands.quantized:
+        x, w = x.dequantize(jnp.float32)[:, : w.shape[1]], w.dequantize(jnp.float32)
+    x, w, dy, result = (array.astype(jnp.float32) for array in (x, w, dy, result))
     signs = jax.random.rademacher(jax.random.key(1), result.shape[-1:], jnp.float32)
     group = (jnp.arange(len(x))[:, None] >= jnp.cumsum(operands.sizes)).sum(-1)
 

@@ -13,6 +13,8 @@ import te_jax as te
 from benchmarks.gemm_cases import FORWARD, INPUT_GRAD, WEIGHT_GRAD
 from benchmarks.gemm_data import Operands
 from benchmarks.timing import Candidate
+from te_jax._src.base.call import Call
+from te_jax._src.primitives import fp8
 
 Product = Callable[[str, Operands], Any]
 
@@ -64,6 +66,14 @@ def _by_autodiff(grouped_dot: Callable[..., jax.Array]) -> Product:
     return product
 
 
+def _te_jax(name: str, operands: Operands) -> jax.Array:
+    if not operands.quantized:
+        return _by_autodiff(te.grouped_gemm)(name, operands)
+    # The product alone: in a layer, quantising is part of the step before.
+    x, w, dy, sizes = operands
+    return fp8.product(x, w, sizes, call=Call.here("grouped_gemm"), out_dtype=dy.dtype)
+
+
 def _dense(name: str, operands: Operands) -> Any:
     x, w, dy, _ = operands
     return x @ w if name == FORWARD else dy @ w.T if name == INPUT_GRAD else x.T @ dy
@@ -108,7 +118,7 @@ def _first_divisor(extent: int, choices: Sequence[int]) -> int:
 
 
 def _forced(backend: str) -> JaxPeer:
-    return JaxPeer(_by_autodiff(te.grouped_gemm), lambda: te.config.grouped_gemm_backend(backend))
+    return JaxPeer(_te_jax, lambda: te.config.grouped_gemm_backend(backend))
 
 
 def _ragged_dot(replaced: bool) -> JaxPeer:
@@ -118,7 +128,7 @@ def _ragged_dot(replaced: bool) -> JaxPeer:
 BASELINE = "dense"  # The column of the fastest of `baselines()`.
 
 PEERS: dict[str, Peer] = {
-    "te_jax": JaxPeer(_by_autodiff(te.grouped_gemm)),
+    "te_jax": JaxPeer(_te_jax),
     **{f"te_jax:{name}": _forced(name) for name in ("v2", "v2_portable", "v1", "cpu", "reference")},
     "torch": TorchPeer(_torch_grouped_mm),
     "xla_dense": JaxPeer(_dense, grouped=False),
@@ -127,6 +137,10 @@ PEERS: dict[str, Peer] = {
     "ragged_dot": _ragged_dot(replaced=False),
     "te_jax:ragged_dot": _ragged_dot(replaced=True),
 }
+
+
+def takes_fp8(name: str) -> bool:
+    return PEERS[name].product is _te_jax or not PEERS[name].grouped
 
 
 def is_ours(name: str) -> bool:

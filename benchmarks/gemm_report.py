@@ -31,7 +31,7 @@ class Cell:
         case = self.case
         flops = 2 * case.used_rows * case.k * case.n * len(self.products)
         weights = int(np.count_nonzero(case.sizes)) * case.k * case.n
-        weight_bytes = weights * jnp.dtype(case.dtype).itemsize
+        weight_bytes = weights * (1 if case.fp8 else jnp.dtype(case.dtype).itemsize)
         return {
             "ms": seconds * 1e3,
             "TFLOP/s": flops / seconds / 1e12,

@@ -57,7 +57,9 @@ class Benchmark:
             check = jax.jit(functools.partial(gemm_data.is_right, product))
             yield (cell.case, product), check.lower(grouped, shapes[product])
         for name in dict.fromkeys([*self._baselines, *self._rivals]):
-            if isinstance(peer := PEERS[name], JaxPeer):
+            if cell.case.fp8 and not gemm_peers.takes_fp8(name):
+                self._failures[cell][name] = "not timed in FP8"
+            elif isinstance(peer := PEERS[name], JaxPeer):
                 try:
                     yield (
                         (cell, name),
@@ -136,9 +138,11 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
 
 def select_cells(args: argparse.Namespace) -> list[Cell]:
     usual = ["cpu"] if jax.default_backend() == "cpu" else ["training", "prefill", "decode"]
+    # A case named alone is found in any suite, but in FP8 only on request.
+    named = [name for name, suite in SUITES.items() if not suite.cases[0].fp8]
     return [
         Cell(suite, case, task)
-        for suite in dict.fromkeys(args.suites or (SUITES if args.cases else usual))
+        for suite in dict.fromkeys(args.suites or (named if args.cases else usual))
         for case in SUITES[suite].cases
         for task in SUITES[suite].tasks
         if (not args.cases or case.name in args.cases) and (not args.tasks or task in args.tasks)

@@ -23,6 +23,11 @@ def test_it_writes_a_table_json_and_a_chart(tmp_path, capsys):
     assert (tmp_path / "grouped_gemm_smoke.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_fp8_is_timed_for_te_jax_alone(capsys):
+    grouped_gemm.main([*QUICK, "--suites", "fp8_smoke", "--peers", "te_jax", "ragged_dot"])
+    assert ") | n/a |\n\n- ragged_dot, tiny, forward: not timed in FP8" in capsys.readouterr().out
+
+
 def test_a_wrong_rival_is_a_note_and_a_wrong_te_jax_ends_the_run(monkeypatch, capsys):
     wrong = gemm_peers.JaxPeer(lambda name, operands: operands.x @ operands.w[0])
     monkeypatch.setitem(gemm_peers.PEERS, "pallas", wrong)

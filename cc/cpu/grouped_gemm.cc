@@ -1,6 +1,9 @@
 #include "cc/cpu/grouped_gemm.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
+#include <cstdint>
 #include <utility>
 #include <vector>
 
@@ -70,6 +73,17 @@ std::vector<GroupRows> RowBlocks(const Groups& groups) {
   return blocks;
 }
 
+// malloc maps a result this large afresh for every call, and with many small groups its page faults
+// then cost more than the arithmetic. NumPy gives the same hint, which the kernel may ignore.
+void AskForHugePages(void* result, int64_t bytes) {
+  constexpr int64_t kAlwaysFresh = 32 << 20;
+  constexpr uintptr_t kHugePage = 2 << 20;
+  if (bytes < kAlwaysFresh) return;
+  const uintptr_t begin = reinterpret_cast<uintptr_t>(result), first = RoundUp(begin, kHugePage);
+  madvise(reinterpret_cast<void*>(first), (begin + bytes - first) / kHugePage * kHugePage,
+          MADV_HUGEPAGE);
+}
+
 void Multiply(const BlockProduct& product) {
   static const auto fastest = SupportedInstructionSets().back().multiply;
   fastest(product);
@@ -119,6 +133,7 @@ void MultiplyBlock(const GroupedWeightGrad& p, const GroupRows& reduced, Range r
 }  // namespace
 
 Tasks Split(const GroupedGemm& problem) {
+  AskForHugePages(problem.out, problem.groups.rows * problem.n * SizeOf(problem.out_type));
   std::vector<GroupRows> blocks = RowBlocks(problem.groups);
   const EvenSplit columns(problem.n, kBlockColumns);
   const int64_t count = blocks.size() * columns.count();
@@ -136,6 +151,8 @@ Tasks Split(const GroupedWeightGrad& problem) {
     if (rows.size > 0 || !problem.accumulate) groups.push_back({group, rows});
   }
   SortLongestFirst(groups);
+  AskForHugePages(problem.out,
+                  problem.groups.count * problem.k * problem.n * SizeOf(problem.out_type));
   const EvenSplit rows(problem.k, kBlockRows), columns(problem.n, kBlockColumns);
   const int64_t blocks = rows.count() * columns.count();
   const int64_t count = groups.size() * blocks;

@@ -1,6 +1,7 @@
 """FP8 on one device: quantising, the H100's product, and its emulation everywhere else."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from te_jax._src.backends.routing_reference import take
 from te_jax._src.backends.select import Problem, select_grouped_gemm
 from te_jax._src.base import native, quantized
 from te_jax._src.base.options import Options
-from te_jax._src.base.quantized import ALIGNMENT, BLOCK, FP8, QuantizedRows, QuantizedWeights
+from te_jax._src.base.quantized import BLOCK, FP8, QuantizedRows, QuantizedWeights
 
 FP8_KERNEL = "wgmma_fp8"
 _LARGEST_FP8 = 448
@@ -35,11 +36,11 @@ def select_fp8(problem: Problem, target: Target, options: Options) -> Choice:
 def _round(blocks: jax.Array, axes: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
     """The values and scales of blocks that extend along `axes`."""
     blocks = blocks.astype(jnp.float32)
-    largest = jnp.abs(blocks).max(axes, keepdims=True)
-    scales = jnp.maximum(largest, _TINY) * np.float32(1 / _LARGEST_FP8)
-    # XLA may otherwise cancel this conversion against the one that dequantises.
-    values = jax.lax.optimization_barrier((blocks * (1 / scales)).astype(FP8))
-    return values, scales.squeeze(axes)
+    # Magnitudes order like their bits, with NaN last. XLA's floating-point maximum can drop a NaN.
+    bits = jax.lax.bitcast_convert_type(jnp.abs(blocks), jnp.int32).max(axes, keepdims=True)
+    largest = jax.lax.bitcast_convert_type(bits, jnp.float32)
+    scales = jnp.where(largest < _TINY, _TINY, largest) * np.float32(1 / _LARGEST_FP8)
+    return (blocks * (1 / scales)).astype(FP8), scales.squeeze(axes)
 
 
 def quantize_rows(
@@ -61,15 +62,22 @@ def quantize_rows(
     return QuantizedRows(values.reshape(m, kb * BLOCK)[:, :padded_k], scales.T)
 
 
-def quantize_weights(weights: jax.Array, gated: bool) -> tuple[jax.Array, jax.Array]:
+def quantize_weights(
+    choice: Choice, results: Sequence[jax.ShapeDtypeStruct], weights: jax.Array, gated: bool
+) -> Sequence[jax.Array]:
     """[..., K, N] -> values [..., N, padded K] and scales [..., blocks of N, blocks of K]."""
     *leading, k, n = weights.shape
-    nb, kb = quantized.num_blocks(n, gated), quantized.num_blocks(k)
+    if choice.backend == "v2" and weights.size:
+        stack = weights.reshape(-1, k, n)
+        types = [t.update(shape=(len(stack), *t.shape[-2:])) for t in results]
+        outputs = jax.ffi.ffi_call("te_quantize_weights_v2", types)(stack, gated=gated)
+        return [output.reshape(t.shape) for output, t in zip(outputs, results, strict=True)]
+    nb, kb = results[1].shape[-2:]
     weights = weights.mT
     weights = quantized.pad_halves(weights, -2) if gated else quantized.pad_to(weights, BLOCK, -2)
     blocks = quantized.pad_to(weights, BLOCK).reshape(*leading, nb, BLOCK, kb, BLOCK)
     values, scales = _round(blocks, (-3, -1))
-    values = values.reshape(*leading, nb * BLOCK, kb * BLOCK)[..., : k + -k % ALIGNMENT]
+    values = values.reshape(*leading, nb * BLOCK, kb * BLOCK)[..., : results[0].shape[-1]]
     return quantized.unpad_halves(values, n, -2) if gated else values[..., :n, :], scales
 
 

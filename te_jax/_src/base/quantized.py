@@ -69,6 +69,11 @@ def unpad_halves(array: jax.Array, size: int, axis: int) -> jax.Array:
     return jnp.concatenate([jax.lax.slice_in_dim(h, 0, size // 2, axis=axis) for h in halves], axis)
 
 
+def _widen(values: jax.Array) -> jax.Array:
+    # The barrier keeps XLA from cancelling this conversion against the one that rounded.
+    return jax.lax.optimization_barrier(values).astype(jnp.float32)
+
+
 def _spread(scales: jax.Array, size: int, axis: int) -> jax.Array:
     """One scale for each block -> one for each of `size` elements."""
     axis %= scales.ndim
@@ -88,7 +93,7 @@ class QuantizedRows(NamedTuple):
     def dequantize(self, dtype: DTypeLike) -> jax.Array:
         """[M, padded K]."""
         scales = _spread(self.scales.T, self.values.shape[1], -1)
-        return (self.values.astype(jnp.float32) * scales).astype(dtype)
+        return (_widen(self.values) * scales).astype(dtype)
 
 
 @jax.tree_util.register_dataclass
@@ -142,7 +147,7 @@ class QuantizedWeights:
         """The weights that these stand for: [..., K, N]."""
         values, scales = ungated(self).to_blocks()
         scales = _spread(_spread(scales, values.shape[-2], -2), self._k, -1)
-        weights = unpad_halves(values.astype(jnp.float32) * scales, self.shape[-1], -2)
+        weights = unpad_halves(_widen(values) * scales, self.shape[-1], -2)
         return weights.astype(dtype).mT
 
     def __repr__(self) -> str:

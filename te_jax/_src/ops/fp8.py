@@ -57,7 +57,7 @@ def fp8_grouped_gemm(
 ) -> jax.Array:
     """`grouped_gemm` in FP8, on checked arguments."""
     leaves, structure = jax.tree.flatten((lhs, rhs, bias, sizes, offset))
-    lhs, rhs, bias, sizes, offset = structure.unflatten(vary_alike(*leaves))
+    lhs, rhs, bias, sizes, offset = jax.tree.unflatten(structure, vary_alike(*leaves))
     rhs_type = None if isinstance(rhs, QuantizedWeights) else jax.typeof(rhs)
     bias_type = None if bias is None else jax.typeof(bias)
     spec = _Spec(call, transpose_rhs, out_dtype, out_spec, rhs_type, bias_type)

@@ -115,7 +115,7 @@ def _weights_results(weights: Any, *, gated: bool, **_: Any) -> Types:
 def _run_weights(
     choice: Choice, results: Types, weights: jax.Array, *, gated: bool, call: Call
 ) -> list[jax.Array]:
-    return list(fp8.quantize_weights(weights, gated))
+    return list(fp8.quantize_weights(choice, results, weights, gated))
 
 
 def _split_weights(weights: Any, *, gated: bool, **_: Any) -> Split:

@@ -42,20 +42,26 @@ def temporaries(ranks: int, parallel: te.ExpertParallel) -> int:
     return compiled.memory_analysis().temp_size_in_bytes
 
 
-def wire_bytes(ranks: int) -> tuple[float, float]:
+def wire_rows(ranks: int) -> tuple[float, float]:
     """What a rank sends to the others in one exchange under uniform routing: ragged and padded."""
     experts, top_k = CONFIG.num_experts, CONFIG.router.top_k
     wanted = 1 - math.comb(experts - experts // ranks, top_k) / math.comb(experts, top_k)
     padded = min(1, MODES["Rounds"].capacity_factor * top_k / ranks)
-    everything = (ranks - 1) * TOKENS * CONFIG.hidden_size * 2
+    everything = (ranks - 1) * TOKENS
     return wanted * everything, padded * everything
 
 
 def main() -> None:
-    columns = ["Ranks", "Ragged, MiB", "Padded, MiB", *(f"{mode}, GiB" for mode in MODES)]
+    columns = [
+        "Ranks",
+        "Ragged, MiB (FP8)",
+        "Padded, MiB (FP8)",
+        *(f"{mode}, GiB" for mode in MODES),
+    ]
     print("| " + " | ".join(columns) + " |\n" + "|---" * len(columns) + "|")
+    bf16, fp8 = 2 * CONFIG.hidden_size / 2**20, (1 + 4 / 128) * CONFIG.hidden_size / 2**20
     for ranks in 8, 16, 32, 64, 128, 256:
-        cells = [f"{size / 2**20:.0f}" for size in wire_bytes(ranks)]
+        cells = [f"{rows * bf16:.0f} ({rows * fp8:.0f})" for rows in wire_rows(ranks)]
         cells += [f"{temporaries(ranks, mode) / 2**30:.1f}" for mode in MODES.values()]
         print("| " + " | ".join([str(ranks), *cells]) + " |", flush=True)
 

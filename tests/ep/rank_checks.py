@@ -1,6 +1,7 @@
 """What each process of //tests:multi_process_ep checks. `exchange` is the transport's opcode."""
 
 import collections
+import dataclasses
 import functools
 
 import jax
@@ -129,9 +130,25 @@ def everything_to_one_expert(_):
     layers.assert_shards_close(run(x, weights), expected, "float32")
 
 
+def tokens_as_fp8(_):
+    config = dataclasses.replace(layers.CONFIG, hidden_size=256, quantization="fp8")
+    inputs = Model(config, dtype="bfloat16").inputs()
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def forward(parallel, x, layers, mask, _):
+        return te.moe(x, layers[0], config, mask=mask, parallel=parallel)[0]
+
+    expected = jax.device_get(forward(None, *inputs))
+    mesh, parallel = make_mesh(ep=4), te.ExpertParallel()
+    inputs = jax.tree.map(layers.place, inputs, layers.shardings(inputs, mesh, parallel))
+    with jax.set_mesh(mesh):
+        layers.assert_shards_close(forward(parallel, *inputs), expected, "bfloat16")
+
+
 CHECKS = (
     three_rounds_on_1x4,
     fsdp_and_chunks_on_2x2,
     remat_on_an_expert_axis_alone,
     everything_to_one_expert,
+    tokens_as_fp8,
 )

@@ -23,10 +23,10 @@ KERNELS = {f"te_ep_{name}_v2" for name in ("count", "plan", "pack", "unpack")}
 
 
 @functools.cache
-def compile_step(parallel, transport, annotate=True):
+def compile_step(parallel, transport, annotate=True, model=MODEL):
     """The HLO of a forward and backward step on a mesh of 2x4."""
     mesh = layers.make_mesh(devices=virtual_h100.devices(8), data=2, ep=4)
-    inputs = MODEL.types()
+    inputs = model.types()
     shardings = layers.shardings(inputs, mesh, parallel)
     inputs = jax.tree.map(lambda t, sharding: t.update(sharding=sharding), inputs, shardings)
     with (
@@ -34,7 +34,7 @@ def compile_step(parallel, transport, annotate=True):
         te.config.ep_transport(transport),
         te.config.stream_annotation(annotate),
     ):
-        lowered = MODEL.step(parallel, layers.remat).lower(*inputs)
+        lowered = model.step(parallel, layers.remat).lower(*inputs)
     options = timing.CUBLAS_ONLY | {"xla_gpu_enable_latency_hiding_scheduler": True}
     return hlo.Module(lowered.compile(options).as_text())
 
@@ -70,6 +70,17 @@ def test_kernels_and_exchanges_are_annotated_and_gemms_are_not(parallel, transpo
     for wanted, annotated in (is_exchange, True), (is_gemm, False):
         chains = [(op, *callers) for op, callers in module.walk() if wanted(op)]
         assert {any(op.is_annotated for op in chain) for chain in chains} == {annotated}
+
+
+@pytest.mark.parametrize("transport", ["ragged", "padded"])
+def test_the_compiler_does_not_widen_fp8_tokens(transport):
+    model = dataclasses.replace(MODEL, config=dataclasses.replace(MODEL.config, quantization="fp8"))
+    module = compile_step(te.ExpertParallel(), transport, model=model)
+    assert_on_the_collective_stream(module)
+    moved = [op.arrays[-1] for op, _ in module.walk() if is_exchange(op)]
+    tokens = sorted(dtype for dtype, shape in moved if shape[-1] == MODEL.config.hidden_size)
+    # Tokens go out twice under remat; results and both gradients travel in 16 bits.
+    assert tokens == ["bf16"] * 3 + ["f8e4m3fn"] * 2
 
 
 def test_the_check_fails_with_the_option_off():

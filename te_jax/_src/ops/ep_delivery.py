@@ -1,6 +1,7 @@
 """Takes each token once to every rank that owns one of its experts."""
 
-from collections.abc import Hashable
+import functools
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +12,8 @@ from te_jax._src.backends.ep_layout import Layout, Plan
 from te_jax._src.base import checks
 from te_jax._src.base.call import Call
 from te_jax._src.base.plan import ROUTING_NAME
-from te_jax._src.primitives import ep_exchange
+from te_jax._src.base.quantized import QuantizedRows
+from te_jax._src.primitives import ep_exchange, fp8
 
 
 class Delivery(NamedTuple):
@@ -21,6 +23,7 @@ class Delivery(NamedTuple):
     """
 
     x: jax.Array  # [N, H]
+    quantized: QuantizedRows | None  # What travelled, if it was FP8; `x` is then its value
     expert_ids: jax.Array  # [N, k], among this rank's experts; -1 in other ranks' slots
     weights: Any  # [N, k], or None if none were sent
     needed: jax.Array  # The slots routed to this rank
@@ -58,23 +61,51 @@ def make_layout(
 
 
 def deliver(
-    x: jax.Array, expert_ids: jax.Array, weights: jax.Array | None, layout: Layout, call: Call
+    x: jax.Array,
+    expert_ids: jax.Array,
+    weights: jax.Array | None,
+    layout: Layout,
+    call: Call,
+    *,
+    as_fp8: bool = False,
 ) -> Delivery:
     """Sends `x` [T, H] with its `expert_ids` and, if given, its `weights`, both [T, k]."""
     planned = ep_exchange.plan(expert_ids, layout, call)
-    plan, kept_ids, needed = checkpoint_name(planned, ROUTING_NAME)
-    if weights is None:
-        x, ids = ep_exchange.send(plan, x, kept_ids, layout=layout, call=call)
-    else:
+    plan, slots, needed = checkpoint_name(planned, ROUTING_NAME)
+    send = functools.partial(ep_exchange.send, layout=layout, call=call)
+    if weights is not None:
         # float32 holds every id exactly, so ids and weights can share one collective.
-        slots = jnp.concatenate(
-            [kept_ids.astype(jnp.float32), weights], axis=1, dtype=weights.dtype
-        )
-        x, slots = ep_exchange.send(plan, x, slots, layout=layout, call=call)
-        ids, weights = jnp.split(slots, 2, axis=1)
+        slots = jnp.concatenate([slots.astype(weights.dtype), weights], axis=1)
 
+    quantized = None
+    if as_fp8:
+        rows = fp8.quantize_rows(x, call=call)
+        values, scales, slots = send(plan, rows.values, rows.scales.T, slots)
+        quantized = QuantizedRows(values, scales.T)
+        x = _as_if_sent(send, plan, x, dequantize_like(quantized, x))
+    else:
+        x, slots = send(plan, x, slots)
+
+    ids, weights = (slots, None) if weights is None else jnp.split(slots, 2, axis=1)
     ids = jnp.where(ep_exchange.arrived(plan, layout)[:, None], ids, -1).astype(jnp.int32)
     ids -= jax.lax.axis_index(layout.axis_name) * layout.experts_per_rank
     ids = jnp.where((ids >= 0) & (ids < layout.experts_per_rank), ids, -1)
     dropped = jnp.maximum(needed - layout.max_slots, 0)
-    return Delivery(x, ids, weights, needed, dropped, plan, layout)
+    return Delivery(x, quantized, ids, weights, needed, dropped, plan, layout)
+
+
+def dequantize_like(rows: QuantizedRows, like: jax.Array) -> jax.Array:
+    """`rows` in the dtype and width of `like`."""
+    return rows.dequantize(like.dtype)[:, : like.shape[1]]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _as_if_sent(send: Callable[..., Any], plan: Plan, x: jax.Array, rows: jax.Array) -> jax.Array:
+    """`rows`, with the derivative of sending `x`: a gradient goes straight through rounding."""
+    return rows
+
+
+@_as_if_sent.defjvp
+def _as_if_sent_jvp(send: Callable[..., Any], primals: Any, tangents: Any) -> tuple[Any, Any]:
+    plan, _, rows = primals
+    return rows, send(plan, tangents[1])[0]

@@ -15,12 +15,14 @@ import jax.numpy as jnp
 
 from te_jax._src.backends.ep_layout import Layout
 from te_jax._src.base.plan import Plan
-from te_jax._src.ops.ep_delivery import Delivery
+from te_jax._src.base.quantized import QuantizedRows
+from te_jax._src.ops.ep_delivery import Delivery, dequantize_like
 from te_jax._src.ops.expert_passes import (
     ExpertParams,
     ExpertsSpec,
     experts_backward,
     experts_forward,
+    prepare_params,
 )
 from te_jax._src.primitives.ep_rounds import count_rounds
 from te_jax._src.primitives.permute import sort_slots
@@ -32,9 +34,10 @@ T = TypeVar("T")
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Chunk:
-    x: jax.Array
+    x: Any
+    quantized: QuantizedRows | None
     weights: jax.Array
-    order: Plan
+    order: Any  # A Plan
     layout: Layout = dataclasses.field(metadata={"static": True})
 
     def inputs(
@@ -44,6 +47,14 @@ class _Chunk:
         capacity = self.layout.capacity
         return self.x, self.weights, params, self.order.window(number * capacity, capacity)
 
+    def forward(
+        self, params: ExpertParams, spec: ExpertsSpec, number: Any, into: Any = None, *, keep: bool
+    ) -> tuple[jax.Array, Any]:
+        inputs = self.inputs(params, number)
+        return experts_forward(
+            *inputs, spec, into, keep_preactivation=keep, quantized=self.quantized
+        )
+
 
 def experts_in_rounds(
     deliveries: Sequence[Delivery], params: ExpertParams, spec: ExpertsSpec
@@ -52,6 +63,7 @@ def experts_in_rounds(
     chunks = [
         _Chunk(
             delivery.x,
+            delivery.quantized,
             delivery.weights,
             sort_slots(delivery.expert_ids, delivery.layout.experts_per_rank, call=spec.call),
             delivery.layout,
@@ -59,18 +71,19 @@ def experts_in_rounds(
         for delivery in deliveries
     ]
     leaves, structure = jax.tree.flatten((chunks, params))
+    chunks, params = jax.tree.unflatten(structure, vary_alike(*leaves))
     # JAX differentiates a caller's own activation, which may close over parameters of its own.
     run = _inference if callable(spec.activation) else _with_fused_gradient
-    return run(spec, *jax.tree.unflatten(structure, vary_alike(*leaves)))
+    return run(spec, chunks, prepare_params(params, chunks[0].x.dtype, spec))
 
 
 def _chunk_forward(
     spec: ExpertsSpec, chunk: _Chunk, params: ExpertParams, keep: bool
 ) -> tuple[jax.Array, Any]:
     def add_round(number: jax.Array, y: jax.Array) -> jax.Array:
-        return experts_forward(*chunk.inputs(params, number), spec, y, keep_preactivation=False)[0]
+        return chunk.forward(params, spec, number, y, keep=False)[0]
 
-    y, preactivation = experts_forward(*chunk.inputs(params, 0), spec, keep_preactivation=keep)
+    y, preactivation = chunk.forward(params, spec, 0, keep=keep)
     return _later_rounds(add_round, y, chunk, spec), preactivation
 
 
@@ -83,9 +96,8 @@ def _chunk_backward(
     dparams: ExpertParams | None,
 ) -> tuple[jax.Array, jax.Array, ExpertParams]:
     def add_round(number: jax.Array, gradients: Any) -> Any:
-        inputs = chunk.inputs(params, number)
-        _, preactivation = experts_forward(*inputs, spec.backward())
-        return experts_backward(*inputs, spec, preactivation, dy, gradients)
+        _, preactivation = chunk.forward(params, spec.backward(), number, keep=True)
+        return experts_backward(*chunk.inputs(params, number), spec, preactivation, dy, gradients)
 
     first = chunk.inputs(params, 0)
     gradients = experts_backward(*first, spec, preactivation, dy, (None, None, dparams))
@@ -122,6 +134,8 @@ def _forward(spec: ExpertsSpec, chunks: list[_Chunk], params: ExpertParams) -> t
     ys, kept = zip(
         *(_chunk_forward(spec, chunk, params, keep=True) for chunk in chunks), strict=True
     )
+    # Tokens that came as FP8 are saved as that alone.
+    chunks = [dataclasses.replace(c, x=None) if c.quantized else c for c in chunks]
     return list(ys), (chunks, params, kept)
 
 
@@ -129,8 +143,10 @@ def _backward(spec: ExpertsSpec, saved: Any, dys: list[jax.Array]) -> tuple[Any,
     chunks, params, kept = saved
     dchunks, dparams = [], None
     for chunk, preactivation, dy in zip(chunks, kept, dys, strict=True):
+        if chunk.quantized:
+            chunk = dataclasses.replace(chunk, x=dequantize_like(chunk.quantized, dy))
         dx, dweights, dparams = _chunk_backward(spec, chunk, params, preactivation, dy, dparams)
-        dchunks.append(dataclasses.replace(chunk, x=dx, weights=dweights, order=None))
+        dchunks.append(_Chunk(dx, None, dweights, None, chunk.layout))
     return dchunks, dparams
 
 

@@ -88,8 +88,8 @@ def shard_layer(
 ) -> tuple[jax.Array, Any]:
     """Runs `body(x, params, mask) -> (y, stats)` on each device's tokens and experts.
 
-    `params` is a `MoEParams`. The body sees its experts whole and in x's dtype, and must return
-    statistics that are the same on all devices.
+    `params` is a `MoEParams`. The body sees its experts whole, and must return statistics
+    that are the same on all devices.
     """
     mesh = jax.sharding.get_abstract_mesh()
     _check_mesh(mesh, x, params.experts, parallel)
@@ -137,7 +137,7 @@ def parallel_experts(
     for tokens, ids, slot_weights in zip(*pieces, strict=True):
         capacity = _capacity(parallel.capacity_factor, slots=ids.size)
         layout = make_layout(ids, num_experts, parallel.axis, capacity, drops)
-        deliveries.append(deliver(tokens, ids, slot_weights, layout, spec.call))
+        deliveries.append(deliver(tokens, ids, slot_weights, layout, spec.call, as_fp8=spec.fp8))
     results = experts_in_rounds(deliveries, params, spec)
     ys = [
         ep_exchange.collect(delivery.plan, sums, layout=delivery.layout, call=spec.call)[0]
@@ -171,7 +171,7 @@ def _check_mesh(
                 f"parallel names the axis {axis!r} of an enclosing shard_map. Call moe outside it, "
                 "or use te_jax.ep.dispatch and combine inside."
             )
-    experts_per_rank(len(experts.wi), mesh.shape[parallel.axis], parallel.axis)
+    experts_per_rank(experts.wi.shape[0], mesh.shape[parallel.axis], parallel.axis)
     if x.ndim < 2:
         raise ValueError(f"With parallel, x must have shape [T, ..., H]; got {list(x.shape)}.")
     for what, size, axes in (
@@ -188,10 +188,13 @@ def _check_mesh(
 def _map_experts(
     function: Callable[[jax.Array, int | None], Any], experts: ExpertParams
 ) -> ExpertParams:
-    """Applies `function(array, its H dimension or None)` to each array."""
-    return jax.tree.map_with_path(
-        lambda path, array: function(array, _HIDDEN_DIMS.get(path[0].name)), experts
-    )
+    """Applies `function(array, the dimension that FSDP splits or None)` to each array."""
+
+    def visit(path: Any, array: jax.Array) -> Any:
+        # The arrays inside `QuantizedWeights` have blocks, which need not divide as H does.
+        return function(array, _HIDDEN_DIMS.get(path[0].name) if len(path) == 1 else None)
+
+    return jax.tree.map_with_path(visit, experts)
 
 
 def _expert_specs(experts: ExpertParams, parallel: ExpertParallel) -> ExpertParams:
@@ -204,11 +207,10 @@ def _expert_specs(experts: ExpertParams, parallel: ExpertParallel) -> ExpertPara
 
 def _gather_experts(experts: ExpertParams, dtype: Any, parallel: ExpertParallel) -> ExpertParams:
     def gather(array: jax.Array, hidden: int | None) -> jax.Array:
-        array = array.astype(dtype)
         for axis in reversed(parallel.fsdp_axes if hidden else ()):
             # Devices that hold the same tokens compute the same gradient, so it is cut, not summed.
             to = "varying" if axis in parallel.data_axes else "invarying"
-            array = jax.lax.all_gather(array, axis, axis=hidden, tiled=True, to=to)
+            array = jax.lax.all_gather(array.astype(dtype), axis, axis=hidden, tiled=True, to=to)
         return array
 
     return _map_experts(gather, experts)

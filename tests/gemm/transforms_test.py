@@ -210,7 +210,5 @@ def test_device_host_never_gets_a_gpu_kernel(cuda_library):
     function = grad(loss(computed_on("device_host")))
     assert all("_cpu(" in call for call in our_calls(lower_for("cpu", function, X, W, B)))
     assert all(row.refused for row in te.explain(function, X, W, B, platform="cuda").calls)
-    with pytest.raises(RuntimeError, match=r"transforms_test.py.*device_host.*reference"):
+    with pytest.raises(RuntimeError, match=r"transforms_test.py.*device_host.*CPU device"):
         lower_for("cuda", function, X, W, B)
-    with te.config.grouped_gemm_backend("reference"):
-        assert "@te_" not in lower_for("cuda", function, X, W, B)

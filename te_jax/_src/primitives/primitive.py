@@ -1,7 +1,6 @@
 """What every te_jax primitive shares: result types, batching, lowering and a row in `explain`."""
 
 import copy
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -90,17 +89,14 @@ class Primitive(core.Primitive):
             avals_out = self._result_avals(*avals_in, call=call, out_specs=out_specs, **params)
             split = self._split_of(avals_in, avals_out, call=call, **params)
             avals_in = partitioning.shard_types(split, avals_in, avals_out, mesh)
-        is_offloaded = platform != "cpu" and versions.current_compute_type() == "device_host"
-        target = Target.of("cpu" if is_offloaded else platform, call.options)
-        choice = self._select(target, *avals_in, call=call, **params)
-        if is_offloaded and choice.backend == "cpu" and not choice.refusal:
+        if platform != "cpu" and versions.current_compute_type() == "device_host":
             # An accelerator's plugin has its own registry of host handlers, and aborts on a miss.
             refusal = (
-                f'under compute_on("device_host"), XLA cannot call CPU kernels from a {platform} '
-                "program. Set grouped_gemm_backend to reference there, or use the CPU as the device"
+                f'compute_on("device_host") cannot reach CPU kernels from a {platform} program. '
+                "Put the operands on a CPU device instead"
             )
-            return dataclasses.replace(choice, refusal=refusal)
-        return choice
+            return Choice("cpu", refusal, refusal=refusal)
+        return self._select(Target.of(platform, call.options), *avals_in, call=call, **params)
 
     def batch_sequentially(
         self, axis_data: Any, operands: Sequence[Any], dims: Sequence[int | None], **params: Any

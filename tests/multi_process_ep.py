@@ -16,6 +16,7 @@ RANKS = 4
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nccl", choices=["padded", "ragged"], help="run on a GPU, this transport")
+    parser.add_argument("--only", metavar="CHECK", help="one function of tests/ep/rank_checks.py")
     parser.add_argument("rank", nargs="?", type=int, help="set by the launcher")
     parser.add_argument("coordinator", nargs="?", help="set by the launcher")
     args = parser.parse_args()
@@ -26,7 +27,7 @@ def main():
     else:
         launcher.die_with_launcher()
         sys.stdout.reconfigure(line_buffering=True)
-        run_rank(args.rank, args.coordinator, args.nccl)
+        run_rank(args.rank, args.coordinator, args.nccl, args.only)
 
 
 def rank_environment(transport, rank):
@@ -49,7 +50,7 @@ def rank_environment(transport, rank):
     return environment
 
 
-def run_rank(rank, coordinator, transport):
+def run_rank(rank, coordinator, transport, only):
     # The launcher has no use for JAX, which is slow to import.
     import jax
     from jaxlib import _jax
@@ -71,7 +72,7 @@ def run_rank(rank, coordinator, transport):
     )
     assert jax.default_backend() == ("gpu" if transport else "cpu")
     assert jax.device_count() == jax.process_count() == RANKS
-    for check in rank_checks.CHECKS:
+    for check in [getattr(rank_checks, only)] if only else rank_checks.CHECKS:
         print(check.__name__)
         check("ragged-all-to-all" if transport == "ragged" else "all-to-all")
 

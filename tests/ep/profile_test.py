@@ -1,4 +1,4 @@
-"""On a real GPU, the profiler sees the exchange's kernels on another stream than the GEMMs."""
+"""What the profiler sees of expert parallelism on a real GPU: its streams and its CUDA graphs."""
 
 import jax
 import pytest
@@ -11,6 +11,7 @@ pytestmark = pytest.mark.gpu
 
 EP_KERNELS = ("EpCountKernel", "EpSegmentsKernel", "EpPlaceKernel", "EpPackKernel")
 GEMM_KERNELS = ("ProductKernel", "WeightGradKernel", "GroupedGemmKernel")
+CAPTURED = ("FUSION", "CUBLAS", "CUBLASLT", "CUSTOM_CALL", "DYNAMIC_SLICE_FUSION", "WHILE")
 
 
 def streams_of(launches, names):
@@ -35,3 +36,21 @@ def test_exchange_and_gemms_share_a_stream_only_with_the_option_off(annotate):
     assert exchange.isdisjoint(gemms) == annotate
     # Unpacking is the kernel that also sums the experts' rows.
     assert exchange <= streams_of(launches, ["SumRowsKernel"])
+
+
+def test_rounds_do_not_wait_for_the_host_if_xla_may_capture_loops():
+    model = layers.Model(dtype="bfloat16", tokens=(96,))
+    inputs = model.inputs()
+    expected = jax.device_get(model.step()(*inputs))
+    options = {
+        # Unlike the flag, the option cannot add to the default list.
+        "xla_gpu_enable_command_buffer": ",".join(CAPTURED),
+        "xla_gpu_graph_min_graph_size": 1,
+        "xla_enable_command_buffers_during_profiling": True,
+    }
+    with jax.set_mesh(layers.make_mesh(devices=jax.devices(), ep=1)):
+        step = model.step(te.ExpertParallel(capacity_factor=0.4)).lower(*inputs).compile(options)
+        jax.block_until_ready(step(*inputs))
+        results, launches = cuda_graph.launches(step, *inputs)
+    assert_close(results, expected, "bfloat16")
+    assert not [launch.kernel for launch in launches if not launch.in_graph]

@@ -19,7 +19,7 @@ def count_rounds(group_sizes: jax.Array, layout: Layout, call: Call) -> jax.Arra
 def _select(target: Target, *_: object, call: Call, layout: Layout) -> Choice:
     reason = (
         f"up to {layout.max_rounds} rounds of {layout.capacity} rows, in a loop whose condition "
-        'waits for the host; overflow="drop" and capacity_factor=None have no loop'
+        'waits for the host unless --xla_gpu_enable_command_buffer=+WHILE; overflow="drop" has none'
     )
     return dataclasses.replace(
         routing.select(target, call=call), reason=reason, waits_for_host=True

@@ -227,7 +227,9 @@ def _kernel_times(candidate: Candidate) -> dict[str, list[float]]:
     times = collections.defaultdict(list)
     for event in sorted(events, key=lambda event: event.start_ns):
         # Drops the return type, the namespaces, the arguments and the numbers of XLA's fusions.
-        name = re.sub(r"^void |(\(anonymous namespace\)|\w+)::|\([^()]*\)$|_\d+$", "", event.name)
+        name = re.sub(
+            r"^void |(\(anonymous namespace\)|\w+)::|(?<=[\w>])\(.*|_\d+$", "", event.name
+        )
         times[name].append(event.duration_ns)
     return times
 

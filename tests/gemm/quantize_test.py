@@ -1,0 +1,91 @@
+"""The FP8 quantisers against NumPy, bit for bit."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import te_jax as te
+from te_jax._src.base.call import Call
+from te_jax._src.primitives import fp8
+from tests.support import run_dirty
+
+pytestmark = [
+    pytest.mark.memcheck,
+    pytest.mark.usefixtures("gemm_backend"),
+    pytest.mark.parametrize(
+        "gemm_backend", ["cpu", pytest.param("v2", marks=pytest.mark.gpu)], indirect=True
+    ),
+]
+
+
+def draw(shape, dtype):
+    """Magnitudes that span many binades, with a row of zeros, a NaN and an infinity."""
+    rng = np.random.default_rng(0)
+    array = (rng.normal(size=shape) * 2.0 ** rng.integers(-12, 8, shape)).astype(dtype)
+    rows = array.reshape(-1, shape[-1])
+    rows[1], rows[2, 0], rows[-1, -1] = 0, np.nan, -np.inf
+    return array
+
+
+def quantized(array, height):
+    """Values and scales for blocks of `height` x 128 in the last two axes."""
+    array = array.astype(np.float32)
+    *leading, rows, columns = array.shape
+    values = np.empty(array.shape, jnp.float8_e4m3fn)
+    scales = np.empty((*leading, -(-rows // height), -(-columns // 128)), np.float32)
+    for i, j in itertools.product(*map(range, scales.shape[-2:])):
+        block = (..., slice(height * i, height * (i + 1)), slice(128 * j, 128 * (j + 1)))
+        largest = np.abs(array[block]).max((-2, -1))
+        scales[..., i, j] = np.maximum(largest, np.float32(2.0**-100)) * np.float32(1 / 448)
+        with np.errstate(invalid="ignore"):
+            values[block] = array[block] * (1 / scales[..., i, j, None, None])
+    return values, scales
+
+
+def assert_same(actual, expected):
+    np.testing.assert_array_equal(np.asarray(actual, np.float32), np.asarray(expected, np.float32))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "k", "gather"),
+    [
+        ("bfloat16", 1160, True),
+        ("float16", 131, True),
+        ("float32", 520, False),
+        ("float32", 3, False),
+    ],
+)
+def test_rows(dtype, k, gather):
+    x = draw((37, k), dtype)
+    slots = np.int32([*range(-2, 115), 2**31 - 1, -(2**31)]) if gather else None
+    function = jax.jit(lambda x, slots: fp8.quantize_rows(x, slots, top_k=3, call=Call.here("moe")))
+    actual = run_dirty(function, x, slots)
+    if gather:
+        x = np.where(((slots >= 0) & (slots < 111))[:, None], x[slots // 3 % 37], x.dtype.type(0))
+    values, scales = quantized(x, 1)
+    assert_same(actual.scales, scales.T)
+    assert_same(np.asarray(actual.values)[:, :k], values)
+    padding = np.asarray(actual.values, np.float32)[np.isfinite(scales[:, -1]), k:]
+    assert padding.shape[1] == -k % 16
+    assert not padding.any()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "gated"),
+    [
+        ("bfloat16", (3, 264, 392), False),
+        ("bfloat16", (2, 136, 272), True),
+        ("float16", (2, 2, 131, 262), True),
+        ("float32", (300, 264), False),
+        ("float32", (4, 5, 3), False),
+    ],
+)
+def test_weights(dtype, shape, gated):
+    w = draw(shape, dtype)
+    actual = jax.device_get(run_dirty(jax.jit(lambda w: te.quantize(w, gated=gated)), w))
+    parts = [quantized(part.swapaxes(-1, -2), 128) for part in np.split(w, 1 + gated, -1)]
+    for got, expected in zip(actual.to_blocks(), zip(*parts, strict=True), strict=True):
+        assert_same(got, np.concatenate(expected, -2))

@@ -116,6 +116,12 @@ class Case:
         arrays += [normal(e, w), normal(e, h, seed=1)] if self.bias else []
         params = te.ExpertParams(*(array.astype(self.dtype) for array in arrays))
         x, dy = (normal(self.tokens, h, dtype=self.dtype, seed=seed) for seed in (1, 2))
+        if self.activation == "clamped_swiglu":
+            # The slope jumps at the limit, so the pre-activations are made exact in any rounding
+            # order. Some then lie on the limit itself.
+            x[:] = np.round(oracle.wide(x))
+            for array in [params.wi, params.bi][: 1 + self.bias]:
+                array[:] = np.round(oracle.wide(array) * 8) / 8
         ids = self.draw_ids() if ids is None else ids
         weights = normal(*ids.shape, dtype="float64" if self.dtype == "float64" else "float32")
 
@@ -142,7 +148,10 @@ class Case:
         # Norms would miss a few bad rows, and a value that should be exactly zero.
         for name in "y", "dx":
             error = np.linalg.norm(oracle.wide(actual[name]) - expected[name], axis=1)
-            assert (error <= 0.1 * np.linalg.norm(expected[name], axis=1)).all(), name
+            norms = np.linalg.norm(expected[name], axis=1)
+            # The weights of a repeated id can cancel, which shrinks a row but not its error.
+            floor = np.where(norms > 0, 0.1 * norms.sum() / max(len(norms), 1), 0)
+            assert (error <= 0.1 * np.maximum(norms, floor)).all(), name
         empty = ~np.isin(np.arange(self.num_experts), operands[1])
         assert not any(grad[empty].any() for grad in jax.tree.leaves(actual["dparams"]))
         assert not actual["dweights"][np.isnan(operands[2])].any()

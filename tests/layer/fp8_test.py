@@ -31,7 +31,7 @@ def quantized(params, gated=True):
     )
 
 
-def check(case):
+def check(case, backend):
     operands = x, ids, weights, params, _ = case.operands()
     actual = case.run(*operands)
     options = case.options
@@ -46,7 +46,10 @@ def check(case):
         wo=oracle.round_weights(params.wo),
     )
     exact = oracle.experts(x, ids, weights, rounded, x, **options, round_rows=oracle.round_rows)
-    assert relative_error(actual["y"], exact["y"]) < 0.015
+    # Emulation on a GPU has twice that noise, as it rounds the dequantised operands to bfloat16,
+    # and the error grows with its root. One missing quantisation would cost 2.6%.
+    bound = 0.015 * (2**0.5 if backend == "v2_portable" else 1)
+    assert relative_error(actual["y"], exact["y"]) < bound
 
 
 @pytest.mark.memcheck
@@ -57,7 +60,7 @@ def check(case):
     odd_sizes=Fp8(hidden_size=43, expert_size=13, dtype="float32"),
 )
 def test_matches_float64(case, backend):
-    check(case)
+    check(case, backend)
 
 
 @each(
@@ -66,7 +69,7 @@ def test_matches_float64(case, backend):
     decode=Fp8(tokens=16, top_k=8, num_experts=64, hidden_size=1024, expert_size=256),
 )
 def test_many_tiles(case, fused_backend):
-    check(case)
+    check(case, fused_backend)
 
 
 def test_weights_quantised_beforehand_give_the_same_bits_and_no_gradient(backend):

@@ -23,9 +23,7 @@ struct Groups {
   int32_t rows;
 
   // The index in `sizes` of local group 0, brought into a range where sums cannot overflow.
-  TE_HOST_DEVICE int32_t First() const {
-    return offset ? Max(-count, Min(*offset, num_sizes)) : 0;
-  }
+  TE_HOST_DEVICE int32_t First() const { return offset ? Max(-count, Min(*offset, num_sizes)) : 0; }
 
   // The size of any group, real or not, before the cut at `rows`.
   TE_HOST_DEVICE int32_t Size(int32_t index) const {

@@ -19,13 +19,17 @@ struct Sloped {
   float slope;
 };
 
+__device__ __forceinline__ float Reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // x * sigmoid(z), given z and dz/dx. SiLU and GELU's tanh form are both of this kind.
 __device__ __forceinline__ Sloped TimesSigmoid(float x, float z, float z_slope) {
   constexpr float kLog2E = 1.44269504f;
-  float power, sigmoid;
+  float power;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(-kLog2E * z));
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(sigmoid) : "f"(1 + power));
-  const float value = x * sigmoid;
+  const float sigmoid = Reciprocal(1 + power), value = x * sigmoid;
   return {value, sigmoid + (value - value * sigmoid) * z_slope};
 }
 

@@ -29,8 +29,6 @@ struct DownGradEpilogue {
   }
 
  private:
-  static constexpr int kPartLanes = kWeightGradientColumns / kVectorSize;
-
   template <Activation kActivation, int kWarps, typename Receiver>
   __device__ __forceinline__ void DrainAs(const Share& share, int warp, Receiver& receiver) const {
     using G = typename Receiver::G;
@@ -80,18 +78,20 @@ struct DownGradEpilogue {
           up[i] = weight * g[i] * a.by_up;
           g[i] = weight * a.value;
         }
-        dot = SumOverPart(row < rows ? dot : 0);
+        // The row has been read, so its first 128 bytes are free to hold the lanes' terms.
+        __syncwarp();
+        reinterpret_cast<float*>(receiver.Strip(0))[(row - top) * kWarpSize + Lane()] =
+            row < rows ? dot : 0;
         if (row >= rows) continue;
         const int64_t sorted_row = share.rows.begin + row;
         auto* dpre = static_cast<Vector*>(problem.dpre);
-        dpre[index(row, 0)] = Narrow<T>(gate);
-        if (kHalves == 2) dpre[index(row, 1)] = Narrow<T>(up);
-        static_cast<Vector*>(problem.weighted_act)[sorted_row * vectors + vector] = Narrow<T>(g);
-        if (Lane() % kPartLanes == 0) {
-          const int64_t part = vector / kPartLanes;
-          problem.dweight_parts[part * problem.groups.rows + sorted_row] = dot;
-        }
+        __stcs(dpre + index(row, 0), Narrow<T>(gate));
+        if (kHalves == 2) __stcs(dpre + index(row, 1), Narrow<T>(up));
+        __stcs(static_cast<Vector*>(problem.weighted_act) + sorted_row * vectors + vector,
+               Narrow<T>(g));
       }
+      __syncwarp();
+      StoreDots(share, top, warp + kWarps * (Lane() / 4), receiver.Strip(0));
       receiver.Release();
     }
   }
@@ -101,12 +101,20 @@ struct DownGradEpilogue {
     return problem.weights[problem.row_slots.Slot(share.rows.begin + row)];
   }
 
-  __device__ static float SumOverPart(float value) {
-#pragma unroll
-    for (int distance = kPartLanes / 2; distance; distance /= 2) {
-      value += __shfl_xor_sync(kAllLanes, value, distance);
+  // Four lanes add up the terms of one row of the chunk, two to each part. Summing once a chunk
+  // spares every row a chain of shuffles, each of which would queue behind wgmma's reads.
+  __device__ void StoreDots(const Share& share, int top, int chunk_row, const Vector* terms) const {
+    static_assert(kWeightGradientColumns == kTileSize / 2);
+    const auto* own = reinterpret_cast<const float4*>(terms) + chunk_row * 8 + Lane() % 4 * 2;
+    const float4 a = own[0], b = own[1];
+    float dot = a.x + a.y + a.z + a.w + b.x + b.y + b.z + b.w;
+    dot += __shfl_xor_sync(kAllLanes, dot, 1);
+    const int64_t part = 2 * share.tile.column + Lane() % 4 / 2;
+    const int row = top + chunk_row;
+    if (Lane() % 2 == 0 && row < share.rows.size &&
+        part * kWeightGradientColumns < problem.expert_size) {
+      problem.dweight_parts[part * problem.groups.rows + share.rows.begin + row] = dot;
     }
-    return value;
   }
 };
 

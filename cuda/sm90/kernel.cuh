@@ -36,9 +36,9 @@ struct Product {
   static constexpr int kThreads = (kFirstMathWarp + kMathWarps) * kWarpSize;
 
   // Registers a thread. Without gathering, the epilogue is in the loaders' warpgroup.
-  static constexpr int kLoaderRegisters = kGathers ? 56 : Math::kScaled ? 56 : 72;
+  static constexpr int kLoaderRegisters = 56;
   static constexpr int kEpilogueRegisters = 72;
-  static constexpr int kMathRegisters = kGathers ? 192 : Math::kScaled ? 224 : 216;
+  static constexpr int kMathRegisters = kGathers ? 192 : 224;
   // ptxas fits each instruction into the registers that a thread is launched with.
   static constexpr int kMaxWgmmaN = kGathers ? 128 : 256;
 
@@ -67,6 +67,8 @@ __device__ __forceinline__ void RunTmaLoader(const P& product, typename P::Share
     for (int step = 0; step < steps; ++step, ++position) {
       if (elected && steps - step == kStepsToDraw) shared.tile_wanted.arrive();
       shared.stages.WaitEmpty(position);
+      // A lane that fell two laps behind the elected one would wait for ever.
+      __syncwarp();
       Barrier& full = shared.stages.Full(position);
       if (elected) {
         Block* blocks = shared.StageAt(position).blocks;

@@ -93,6 +93,7 @@ struct MathFp8 {
   template <typename P>
   __device__ __forceinline__ static void Run(const P& product, Shared& shared, int warp) {
     uint32_t position = 0, chunk_position = 0;
+
     ForEachTile<MathFp8>(shared, [&](const Share& share) TE_INLINE {
       if (share.Blocks() == 0) return;
       A accumulators{};
@@ -108,41 +109,68 @@ struct MathFp8 {
   }
 
  private:
-  // While one warpgroup scales and adds, the other has the tensor cores.
+  struct Step {
+    Operand<Major::K> rows;
+    Operand<Major::K> columns;
+    float factors[A::kPerColumn];
+  };
+
+  __device__ __forceinline__ static Step StepAt(Shared& shared, uint32_t position, int warp) {
+    const Block* blocks = shared.StageAt(position).blocks;
+    const Scales& scales = shared.ScalesAt(position);
+    Step step{Operand<Major::K>(blocks + G::kStrips), Operand<Major::K>(blocks + warp / 4 * 2)};
+#pragma unroll
+    for (int i = 0; i < A::kPerColumn; ++i) {
+      step.factors[i] = scales.rows[A::Row(warp, i)] * scales.columns[warp / 4];
+    }
+    return step;
+  }
+
+  // While one warpgroup scales and adds, the other has the tensor cores, and only for as long as
+  // its own pass takes. So all else is done while the warpgroup's own wgmma run.
   template <int kPasses>
   __device__ __forceinline__ static void Mainloop(const Share& share, Shared& shared, int warp,
                                                   uint32_t& position, A& accumulators) {
     const uint32_t end = position + share.Blocks();
-#pragma unroll 1
-    do {
-      shared.stages.WaitFull(position);
-      const Block* blocks = shared.StageAt(position).blocks;
-      const Operand<Major::K> columns(blocks + warp / 4 * 2), rows(blocks + G::kStrips);
-      const Scales& scales = shared.ScalesAt(position);
-      if constexpr (kPasses == 0) shared.ReleaseStage(position);
-#pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) {
-        float block_sums[A::kPerPass];
-        cute::warpgroup_arrive();
-#pragma unroll
-        for (int slice = 0; slice < kSlices; ++slice) {
-          WgmmaFp8(rows.At(pass, slice), columns.At(0, slice), block_sums, slice > 0);
-        }
-        cute::warpgroup_commit_batch();
-        float factors[2];
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          factors[half] = scales.rows[A::Row(warp, 2 * pass + half)] * scales.columns[warp / 4];
-        }
-        FenceRegisters(factors);
-        cute::warpgroup_wait<0>();
-        FenceRegisters(block_sums);
-        if (pass == kPasses - 1) shared.ReleaseStage(position);
-        float* sums = accumulators.sums + pass * A::kPerPass;
-#pragma unroll
-        for (int i = 0; i < A::kPerPass; ++i) sums[i] += factors[i / 2 % 2] * block_sums[i];
+    if constexpr (kPasses == 0) {
+      for (; position != end; ++position) {
+        shared.stages.WaitFull(position);
+        __syncwarp();
+        shared.ReleaseStage(position);
       }
-    } while (++position != end);
+    } else {
+      shared.stages.WaitFull(position);
+      Step step = StepAt(shared, position, warp);
+#pragma unroll 1
+      do {
+        Step next = step;
+#pragma unroll
+        for (int pass = 0; pass < kPasses; ++pass) {
+          float block_sums[A::kPerPass];
+          cute::warpgroup_arrive();
+#pragma unroll
+          for (int slice = 0; slice < kSlices; ++slice) {
+            WgmmaFp8(step.rows.At(pass, slice), step.columns.At(0, slice), block_sums, slice > 0);
+          }
+          cute::warpgroup_commit_batch();
+          if (pass == kPasses - 1) {
+            // After the last step this looks at the same stage again, which spares a branch.
+            const uint32_t following = Min(position + 1, end - 1);
+            shared.stages.WaitFull(following);
+            next = StepAt(shared, following, warp);
+          }
+          cute::warpgroup_wait<0>();
+          FenceRegisters(block_sums);
+          if (pass == kPasses - 1) shared.ReleaseStage(position);
+          float* sums = accumulators.sums + pass * A::kPerPass;
+#pragma unroll
+          for (int i = 0; i < A::kPerPass; ++i) {
+            sums[i] += step.factors[2 * pass + i / 2 % 2] * block_sums[i];
+          }
+        }
+        step = next;
+      } while (++position != end);
+    }
   }
 
   // Half of a warpgroup has a chunk's rows, but every warp signs it off, to stay in step.

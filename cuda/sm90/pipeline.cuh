@@ -146,7 +146,7 @@ class ChunkReceiver {
   __device__ void Acquire() { shared_.chunks.WaitFull(position_); }
   __device__ void Release() { ArriveForWarp(shared_.chunks.Empty(position_++)); }
 
-  __device__ const void* Strip(int strip) const {
+  __device__ Vector* Strip(int strip) const {
     return shared_.ChunkAt(position_).rows[strip * G::kChunkRows];
   }
 

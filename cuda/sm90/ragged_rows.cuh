@@ -3,7 +3,6 @@
 #include "cc/base/groups.h"
 #include "cuda/sm90/kernel.cuh"
 #include "cuda/sm90/plan.h"
-#include "cuda/sm90/tune.h"
 
 namespace te_jax::sm90 {
 
@@ -15,8 +14,7 @@ Status LaunchRaggedRows(P& product, const Groups& groups, const void* weights, i
   TE_RETURN_IF_ERROR(product.columns.Init(weights, groups.count, depth, strips.columns));
   product.strips = strips;
   product.schedule = ProductSchedule::For(depth, strips.Tiles(), P::Math::kRowStep);
-  product.schedule.band = Tune("TUNE_BAND", product.schedule.band);
-  product.columns.cache_hint = Hint("TUNE_COLUMNS");
+
   product.plan = static_cast<Plan*>(launcher.scratch);
   TE_RETURN_IF_ERROR(PlanProduct(groups, product.schedule, unused, product.plan, launcher.stream));
   return LaunchProduct(product, launcher);

@@ -40,6 +40,7 @@ __device__ void RunScheduler(const Schedule& schedule, Plan* plan, Shared& share
 
     const bool holds_item = Lane() == __ffs(later) - 1;
     shared.tiles.WaitEmpty(position);
+    __syncwarp();
     if (holds_item) {
       const Tile tile =
           span.items ? schedule.TileOf(span, item - (span.end_item - span.items)) : Tile{};

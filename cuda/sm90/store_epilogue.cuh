@@ -8,7 +8,6 @@
 #include "cuda/sm90/constant.cuh"
 #include "cuda/sm90/pipeline.cuh"
 #include "cuda/sm90/tensor_map.h"
-#include "cuda/sm90/tune.h"
 
 // An epilogue has two parts. The math warps call `Finish` on the fp32 sums; if it returns true
 // they round the sums and send them in chunks, which the epilogue's warps take in `Drain`.
@@ -28,7 +27,6 @@ struct StoreEpilogue {
   bool accumulate;   // Weight gradients only.
   float* partials;   // Weight gradients only.
   const void* bias;  // Products only: [G, columns] of the result's type, or null.
-  uint64_t hint;
 
   template <Split kSplit>
   Status Init(const GroupedGemm& problem) {
@@ -83,7 +81,9 @@ struct StoreEpilogue {
         for (int strip = warp; strip < G::kStrips; strip += kWarps) {
           const int column =
               share.tile.column * kTileSize + (G::FirstStrip(share) + strip) * kBlockSize;
-          if (column < columns) Store(receiver.Strip(strip), column, G::kChunkRows - rows, end);
+          if (column >= columns) break;
+          cute::SM90_TMA_STORE_3D::copy(&windows, receiver.Strip(strip), column,
+                                        G::kChunkRows - rows, end);
         }
         cute::tma_store_arrive();
         cute::tma_store_wait<0>();
@@ -98,20 +98,11 @@ struct StoreEpilogue {
     out = problem.out;
     columns = problem.n;
     fp32 = problem.out_type == DType::kF32;
-    hint = Hint("TUNE_STORE", 1);
+
     if (fp32) return Status::Ok();
     constexpr int kRows = Geometry<kSplit>::kChunkRows;
     const T* before_start = static_cast<T*>(out) - kRows * problem.n;
     return EncodeTensorMap({before_start, rows + 1, kRows, columns, columns}, kRows, &windows);
-  }
-
-  // Nothing here reads the result back, so it is the first thing that L2 should give up.
-  __device__ void Store(const void* from, int column, int row, int window) const {
-    asm volatile(
-        "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint "
-        "[%0, {%2, %3, %4}], [%1], %5;" ::"l"(&windows),
-        "r"(cute::cast_smem_ptr_to_uint(from)), "r"(column), "r"(row), "r"(window), "l"(hint)
-        : "memory");
   }
 
   __device__ int FirstRow(const Share& share) const {

@@ -14,17 +14,17 @@ namespace te_jax::sm90 {
 
 struct TensorMap {
   CUtensorMap map;
-  uint64_t cache_hint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
 
   template <bool kMulticast>
   __device__ void Load(void* to, Barrier& full, int column, int row, int matrix) const {
+    constexpr auto kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
     auto* barrier = reinterpret_cast<uint64_t*>(&full);
     if constexpr (kMulticast) {
       constexpr uint16_t kBothBlocks = 0b11;
-      cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, barrier, kBothBlocks, cache_hint, to, column,
-                                             row, matrix);
+      cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, barrier, kBothBlocks, kHint, to, column, row,
+                                             matrix);
     } else {
-      cute::SM90_TMA_LOAD_3D::copy(&map, barrier, cache_hint, to, column, row, matrix);
+      cute::SM90_TMA_LOAD_3D::copy(&map, barrier, kHint, to, column, row, matrix);
     }
   }
 };

@@ -47,33 +47,55 @@ struct UpEpilogue {
     const int rows = vector < vectors ? share.rows.size : 0;
     for (int top = 0; top < share.rows.size; top += G::kChunkRows) {
       receiver.Acquire();
-#pragma unroll 2
-      for (int first = 0; first < G::kChunkRows; first += kWarps * kHalves) {
-        const int chunk_row = first + warp * kHalves + Lane() / kRowLanes;
-        const bool inside = top + chunk_row < rows;
-        const int64_t row = share.rows.begin + top + chunk_row;
-        Floats pre[kHalves];
+      // Two rows at a time, phase by phase, so that one's latencies hide behind the other's.
+      constexpr int kRowsApart = kWarps * kHalves;
+#pragma unroll 1
+      for (int pass = 0; pass < G::kChunkRows; pass += 2 * kRowsApart) {
+        const int first = pass + warp * kHalves + Lane() / kRowLanes;
+        Vector pre[2][kHalves], act[2];
+        const auto for_each_pre = [&](auto visit) TE_INLINE {
 #pragma unroll
-        for (int half = 0; half < kHalves; ++half) {
-          const int column = half * vectors + vector;
-          Vector packed = receiver.Read(chunk_row, half * kRowLanes + own);
-          if (inside && (problem.bi || problem.input_weights)) {
-            packed = Affine(packed, row, int64_t{share.tile.group} * kHalves * vectors + column);
+          for (int i = 0; i < 2 * kHalves; ++i) {
+            visit(pre[i / kHalves][i % kHalves], top + first + i / kHalves * kRowsApart,
+                  i % kHalves);
           }
-          if (inside && problem.pre) {
-            __stcs(static_cast<Vector*>(problem.pre) + row * kHalves * vectors + column, packed);
-          }
-          pre[half] = Widen<T>(packed);
+        };
+        for_each_pre([&](Vector& value, int row, int half) {
+          value = receiver.Read(row - top, half * kRowLanes + own);
+        });
+        if (problem.bi || problem.input_weights) {
+          for_each_pre([&](Vector& value, int row, int half) {
+            const int64_t bias = (int64_t{share.tile.group} * kHalves + half) * vectors + vector;
+            if (row < rows) value = Affine(value, share.rows.begin + row, bias);
+          });
         }
-        Floats act;
+        if (problem.pre) {
+          for_each_pre([&](Vector& value, int row, int half) {
+            const int64_t at =
+                (int64_t{share.rows.begin + row} * kHalves + half) * vectors + vector;
+            if (row < rows) __stcs(static_cast<Vector*>(problem.pre) + at, value);
+          });
+        }
 #pragma unroll
-        for (int i = 0; i < kVectorSize; ++i) {
-          act[i] = Activate<kActivation>(pre[0][i], pre[kHalves - 1][i]).value;
+        for (int i = 0; i < 2; ++i) act[i] = Apply<kActivation>(pre[i][0], pre[i][kHalves - 1]);
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          const int row = top + first + i * kRowsApart;
+          StoreActivation(act[i], row < rows, share.rows.begin + row, vector, vectors);
         }
-        StoreActivation(Narrow<T>(act), inside, row, vector, vectors);
       }
       receiver.Release();
     }
+  }
+
+  template <Activation kActivation>
+  __device__ __forceinline__ static Vector Apply(const Vector& gate, const Vector& up) {
+    Floats values = Widen<T>(gate);
+    const Floats ups = Widen<T>(up);
+#pragma unroll
+    for (int i = 0; i < kVectorSize; ++i)
+      values[i] = Activate<kActivation>(values[i], ups[i]).value;
+    return Narrow<T>(values);
   }
 
   __device__ Vector Affine(const Vector& product, int row, int64_t bias_index) const {
@@ -96,20 +118,21 @@ struct UpEpilogue {
       uint32_t largest = __vmaxu2(__vmaxu2(magnitudes(act.x), magnitudes(act.y)),
                                   __vmaxu2(magnitudes(act.z), magnitudes(act.w)));
       largest = inside ? Max(largest & 0xFFFF, largest >> 16) : 0;
-#pragma unroll
-      for (int distance = kBlockLanes / 2; distance; distance /= 2) {
-        largest = Max(largest, __shfl_xor_sync(kAllLanes, largest, distance));
-      }
-      const float scale = Fp8Scale(Unpack<T>(largest).x), inverse = __frcp_rn(scale);
+      const bool in_first = Lane() < kBlockLanes;
+      const uint32_t of_first = __reduce_max_sync(kAllLanes, in_first ? largest : 0);
+      const uint32_t of_second = __reduce_max_sync(kAllLanes, in_first ? 0 : largest);
+      const float scale = Fp8Scale(Unpack<T>(in_first ? of_first : of_second).x);
+      // One Newton step makes the quotient as good as a division's, without its branches.
+      const float guess = Reciprocal(scale), inverse = fmaf(guess, fmaf(-scale, guess, 1), guess);
       const Floats f = Widen<T>(act);
       const auto quad = [&](int i) {
         return __nv_fp8x4_e4m3(float4{f[i] * inverse, f[i + 1] * inverse, f[i + 2] * inverse,
                                       f[i + 3] * inverse})
             .__x;
       };
-      if (!inside) return;
-      static_cast<uint2*>(problem.act)[row * vectors + vector] = {quad(0), quad(4)};
-      if (vector % kBlockLanes == 0) {
+      const uint2 values{quad(0), quad(4)};
+      if (inside) static_cast<uint2*>(problem.act)[row * vectors + vector] = values;
+      if (inside && vector % kBlockLanes == 0) {
         act_scales[int64_t{vector / kBlockLanes} * problem.groups.rows + row] = scale;
       }
     } else if (inside) {

@@ -98,8 +98,8 @@ def test_the_option_forces_a_transport_and_the_cpu_refuses_ragged():
 
 
 def test_loops_that_wait_for_the_host_are_reported():
-    forward, backward = explain("rounds", 8)
-    assert "up to 4 rounds of 1024 rows" in forward.reason
+    forward, backward = explain("rounds", 16)
+    assert "up to 8 rounds of 512 rows" in forward.reason
     assert "waits for the host" in forward.reason
     assert backward.is_backward
     assert not forward.graph_safe
@@ -109,6 +109,8 @@ def test_loops_that_wait_for_the_host_are_reported():
     assert not passes.graph_safe
 
 
-@pytest.mark.parametrize("options", [{"overflow": "drop"}, {"capacity_factor": None}])
-def test_the_whole_layer_is_graph_safe_without_rounds(options):
+@pytest.mark.parametrize(
+    "options", [{"ranks": 8}, {"ranks": 8, "capacity_factor": 0.1, "overflow": "drop"}]
+)
+def test_the_whole_layer_is_graph_safe_with_few_rounds_or_none(options):
     assert {call.graph_safe for call in explain("", **options)} == {True}

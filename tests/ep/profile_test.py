@@ -1,5 +1,8 @@
 """What the profiler sees of expert parallelism on a real GPU: its streams and its CUDA graphs."""
 
+import dataclasses
+import functools
+
 import jax
 import pytest
 
@@ -9,9 +12,17 @@ from tests.support import assert_close, cuda_graph
 
 pytestmark = pytest.mark.gpu
 
+# With six slots a token every capacity here exceeds the tokens, so there is no loop of passes.
+CONFIG = dataclasses.replace(layers.CONFIG, router=te.RouterConfig(top_k=6))
+MODEL = layers.Model(CONFIG, dtype="bfloat16", tokens=(96,))
 EP_KERNELS = ("EpCountKernel", "EpSegmentsKernel", "EpPlaceKernel", "EpPackKernel")
 GEMM_KERNELS = ("ProductKernel", "WeightGradKernel", "GroupedGemmKernel")
 CAPTURED = ("FUSION", "CUBLAS", "CUBLASLT", "CUSTOM_CALL", "DYNAMIC_SLICE_FUSION", "WHILE")
+
+
+@functools.cache
+def on_one_device():
+    return jax.device_get(MODEL.step()(*MODEL.inputs()))
 
 
 def streams_of(launches, names):
@@ -20,14 +31,12 @@ def streams_of(launches, names):
 
 @pytest.mark.parametrize("annotate", [True, False])
 def test_exchange_and_gemms_share_a_stream_only_with_the_option_off(annotate):
-    model = layers.Model(dtype="bfloat16", tokens=(96,))
-    inputs = model.inputs()
-    expected = model.step()(*inputs)
+    inputs = MODEL.inputs()
     mesh = layers.make_mesh(devices=jax.devices(), ep=1)
     with jax.set_mesh(mesh), te.config.stream_annotation(annotate):
-        step = model.step(te.ExpertParallel(chunks=2)).lower(*inputs).compile()
+        step = MODEL.step(te.ExpertParallel(chunks=2)).lower(*inputs).compile()
         results, launches = cuda_graph.launches(step, *inputs)
-    assert_close(results, jax.device_get(expected), "bfloat16")
+    assert_close(results, on_one_device(), "bfloat16")
 
     assert all(streams_of(launches, [name]) for name in EP_KERNELS), launches
     exchange, gemms = streams_of(launches, EP_KERNELS), streams_of(launches, GEMM_KERNELS)
@@ -38,19 +47,25 @@ def test_exchange_and_gemms_share_a_stream_only_with_the_option_off(annotate):
     assert exchange <= streams_of(launches, ["SumRowsKernel"])
 
 
-def test_rounds_do_not_wait_for_the_host_if_xla_may_capture_loops():
-    model = layers.Model(dtype="bfloat16", tokens=(96,))
-    inputs = model.inputs()
-    expected = jax.device_get(model.step()(*inputs))
-    options = {
-        # Unlike the flag, the option cannot add to the default list.
-        "xla_gpu_enable_command_buffer": ",".join(CAPTURED),
-        "xla_gpu_graph_min_graph_size": 1,
-        "xla_enable_command_buffers_during_profiling": True,
-    }
+@pytest.mark.parametrize(
+    ("capacity_factor", "options", "waits"),
+    [
+        (0.3, {}, False),
+        (0.2, {}, True),
+        # Unlike the flag, the option cannot add WHILE to the default list.
+        (0.2, {"xla_gpu_enable_command_buffer": ",".join(CAPTURED)}, False),
+    ],
+    ids=["four_rounds", "five_rounds", "five_rounds_with_loops_captured"],
+)
+def test_only_a_loop_of_rounds_outside_a_graph_waits_for_the_host(capacity_factor, options, waits):
+    inputs = MODEL.inputs()
+    options = {"xla_enable_command_buffers_during_profiling": True, **options}
     with jax.set_mesh(layers.make_mesh(devices=jax.devices(), ep=1)):
-        step = model.step(te.ExpertParallel(capacity_factor=0.4)).lower(*inputs).compile(options)
+        parallel = te.ExpertParallel(capacity_factor=capacity_factor)
+        step = MODEL.step(parallel).lower(*inputs).compile(options)
         jax.block_until_ready(step(*inputs))
         results, launches = cuda_graph.launches(step, *inputs)
-    assert_close(results, expected, "bfloat16")
-    assert not [launch.kernel for launch in launches if not launch.in_graph]
+    assert_close(results, on_one_device(), "bfloat16")
+    # The profiler names each stream after what it did.
+    streams = {launch.stream for launch in launches}
+    assert any("MemcpyD2H" in stream for stream in streams) == waits, streams

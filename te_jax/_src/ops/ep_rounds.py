@@ -24,7 +24,7 @@ from te_jax._src.ops.expert_passes import (
     experts_forward,
     prepare_params,
 )
-from te_jax._src.primitives.ep_rounds import count_rounds
+from te_jax._src.primitives.ep_rounds import count_rounds, is_unrolled
 from te_jax._src.primitives.permute import sort_slots
 from te_jax._src.primitives.primitive import vary_alike
 
@@ -107,23 +107,24 @@ def _chunk_backward(
 def _later_rounds(
     add_round: Callable[[jax.Array, T], T], total: T, chunk: _Chunk, spec: ExpertsSpec
 ) -> T:
-    if chunk.layout.max_rounds == 1:
+    layout = chunk.layout
+    if layout.max_rounds == 1:
         return total
-    rounds = count_rounds(chunk.order.group_sizes, chunk.layout, spec.call)
-    if not callable(spec.activation):
-        return jax.lax.fori_loop(jnp.int32(1), rounds, add_round, total)
+    rounds = count_rounds(chunk.order.group_sizes, layout, spec.call)
 
-    # JAX can differentiate only a loop of a fixed length. And the gradient of a parameter that the
-    # activation closes over is summed over the devices inside the round, so all must take it.
-    rounds = jax.lax.pmax(
-        rounds, tuple(sorted(jax.typeof(rounds).manual_axis_type.varying, key=str))
-    )
-
-    @jax.checkpoint
     def add_if_needed(number: jax.Array, total: T) -> T:
+        number, _ = vary_alike(number, rounds)  # vmap of a cond needs all operands to vary alike.
         return jax.lax.cond(number < rounds, add_round, lambda _, total: total, number, total)
 
-    return jax.lax.fori_loop(1, chunk.layout.max_rounds, add_if_needed, total)
+    step = add_if_needed
+    if callable(spec.activation):
+        # JAX differentiates this, so the loop's length is fixed. It sums the gradient of what the
+        # activation closes over across devices inside a round, so all must take the same rounds.
+        axes = sorted(jax.typeof(rounds).manual_axis_type.varying, key=str)
+        rounds, step = jax.lax.pmax(rounds, tuple(axes)), jax.checkpoint(add_if_needed)
+    elif not is_unrolled(layout):
+        return jax.lax.fori_loop(jnp.int32(1), rounds, add_round, total)
+    return jax.lax.fori_loop(1, layout.max_rounds, step, total, unroll=is_unrolled(layout))
 
 
 def _inference(spec: ExpertsSpec, chunks: list[_Chunk], params: ExpertParams) -> list[jax.Array]:

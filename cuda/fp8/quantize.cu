@@ -68,10 +68,14 @@ constexpr int kBlocksPerTile = 4;
 
 template <typename T, bool kAligned>
 __global__ void __launch_bounds__(kThreads)
-    QuantizeRowsKernel(const QuantizeRows p, const uint32_t tiles_per_row) {
-  const int64_t row =
-      int64_t{blockIdx.x / tiles_per_row} * kRowsPerTile + threadIdx.x / kRunsPerBlock;
-  const int64_t first_block = int64_t{blockIdx.x % tiles_per_row} * kBlocksPerTile;
+    QuantizeRowsKernel(const QuantizeRows p, const uint32_t row_tiles,
+                       const uint32_t column_tiles) {
+  // A gather reads each token several times, so it finishes a band of columns, which fits in L2,
+  // before it starts the next.
+  const uint32_t row_tile = p.slots ? blockIdx.x % row_tiles : blockIdx.x / column_tiles;
+  const uint32_t column_tile = p.slots ? blockIdx.x / row_tiles : blockIdx.x % column_tiles;
+  const int64_t row = int64_t{row_tile} * kRowsPerTile + threadIdx.x / kRunsPerBlock;
+  const int64_t first_block = int64_t{column_tile} * kBlocksPerTile;
   const int lane = threadIdx.x % kRunsPerBlock;
   const auto column = [&](int i) { return (first_block + i) * kFp8Block + lane * kRun; };
 
@@ -173,11 +177,12 @@ Status Dispatch(DType type, const void* input, int64_t width, int64_t blocks, La
 }  // namespace
 
 Status Launch(const QuantizeRows& p, cudaStream_t stream) {
-  const int64_t tiles_per_row = CeilDiv<int64_t>(p.k, kBlocksPerTile * kFp8Block);
-  const int64_t blocks = CeilDiv<int64_t>(p.rows, kRowsPerTile) * tiles_per_row;
+  const int64_t row_tiles = CeilDiv<int64_t>(p.rows, kRowsPerTile);
+  const int64_t column_tiles = CeilDiv<int64_t>(p.k, kBlocksPerTile * kFp8Block);
+  const int64_t blocks = row_tiles * column_tiles;
   return Dispatch(p.type, p.x, p.k, blocks, [&](auto element, auto aligned) {
     QuantizeRowsKernel<decltype(element), decltype(aligned)::value>
-        <<<blocks, kThreads, 0, stream>>>(p, tiles_per_row);
+        <<<blocks, kThreads, 0, stream>>>(p, row_tiles, column_tiles);
   });
 }
 

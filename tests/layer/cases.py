@@ -124,6 +124,8 @@ class Case:
                 array[:] = np.round(oracle.wide(array) * 8) / 8
         ids = self.draw_ids() if ids is None else ids
         weights = normal(*ids.shape, dtype="float64" if self.dtype == "float64" else "float32")
+        # One sign a token: the weights of a repeated id must not cancel and leave only rounding.
+        weights = np.copysign(weights, weights[:, :1])
 
         unused = (ids < 0) | (ids >= e)
         weights[unused] = x[unused.all(1)] = dy[unused.all(1)] = np.nan
@@ -148,10 +150,7 @@ class Case:
         # Norms would miss a few bad rows, and a value that should be exactly zero.
         for name in "y", "dx":
             error = np.linalg.norm(oracle.wide(actual[name]) - expected[name], axis=1)
-            norms = np.linalg.norm(expected[name], axis=1)
-            # The weights of a repeated id can cancel, which shrinks a row but not its error.
-            floor = np.where(norms > 0, 0.1 * norms.sum() / max(len(norms), 1), 0)
-            assert (error <= 0.1 * np.maximum(norms, floor)).all(), name
+            assert (error <= 0.1 * np.linalg.norm(expected[name], axis=1)).all(), name
         empty = ~np.isin(np.arange(self.num_experts), operands[1])
         assert not any(grad[empty].any() for grad in jax.tree.leaves(actual["dparams"]))
         assert not actual["dweights"][np.isnan(operands[2])].any()

@@ -39,17 +39,20 @@ def check(case, backend):
     assert not actual["y"][2].any() and not actual["dx"][2].any()
     assert not any(grad[1].any() for grad in jax.tree.leaves(actual["dparams"]))
 
+    def operand(dequantized):
+        """For a bfloat16 result, the emulation on a GPU multiplies in bfloat16."""
+        is_rounded = backend == "v2_portable" and case.dtype == "bfloat16"
+        return dequantized.astype(jnp.bfloat16) if is_rounded else dequantized
+
     # Against the same roundings, what is left is those that 16-bit noise tips the other way.
     rounded = dataclasses.replace(
         params,
-        wi=oracle.round_weights(params.wi, gated=case.activation in oracle.GATED),
-        wo=oracle.round_weights(params.wo),
+        wi=operand(oracle.round_weights(params.wi, gated=case.activation in oracle.GATED)),
+        wo=operand(oracle.round_weights(params.wo)),
     )
-    exact = oracle.experts(x, ids, weights, rounded, x, **options, round_rows=oracle.round_rows)
-    # Emulation on a GPU has twice that noise, as it rounds the dequantised operands to bfloat16,
-    # and the error grows with its root. One missing quantisation would cost 2.6%.
-    bound = 0.015 * (2**0.5 if backend == "v2_portable" else 1)
-    assert relative_error(actual["y"], exact["y"]) < bound
+    options["round_rows"] = lambda rows: oracle.wide(operand(oracle.round_rows(rows)))
+    exact = oracle.experts(x, ids, weights, rounded, x, **options)
+    assert relative_error(actual["y"], exact["y"]) < 0.015
 
 
 @pytest.mark.memcheck

@@ -25,6 +25,9 @@ Key = TypeVar("Key")
 # cuBLAS's first guess can be twice too slow for a long reduction, so do not trust it as a baseline.
 CUBLAS_ONLY = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
 
+# A call this long leaves the others' memory cold, so each of their bursts follows an untimed call.
+_SLOW_SECONDS = 1.0
+
 
 @dataclasses.dataclass(frozen=True)
 class Candidate:
@@ -66,13 +69,17 @@ def measure(
     burst_seconds: float = 0.015,
 ) -> dict[Key, Timing]:
     """Times the candidates in turns. A run's time is the median of its rounds."""
-    calls = {key: _burst_length(candidate, burst_seconds) for key, candidate in candidates.items()}
+    estimates = {key: _estimate_seconds(candidate) for key, candidate in candidates.items()}
+    slow = {key for key, seconds in estimates.items() if seconds > _SLOW_SECONDS}
     order, shuffler = list(candidates), random.Random(0)
     bursts: dict[Key, list[float]] = {key: [] for key in candidates}
     for _ in range(runs * rounds):
         shuffler.shuffle(order)
         for key in order:
-            bursts[key].append(candidates[key].burst(calls[key]))
+            if slow and key not in slow:
+                candidates[key].burst(1)
+            calls = max(1, round(burst_seconds / estimates[key]))
+            bursts[key].append(candidates[key].burst(calls))
     starts = range(0, runs * rounds, rounds)
     return {
         key: Timing(tuple(statistics.median(times[start : start + rounds]) for start in starts))
@@ -80,9 +87,9 @@ def measure(
     }
 
 
-def _burst_length(candidate: Candidate, burst_seconds: float) -> int:
+def _estimate_seconds(candidate: Candidate) -> float:
     candidate.burst(2)  # Loads the kernels and grows the allocator's pool.
-    return max(1, round(burst_seconds / candidate.burst(2)))
+    return candidate.burst(2)
 
 
 def compile_all(

@@ -70,3 +70,13 @@ py_binary(
     env = {"JAX_PLATFORMS": "cpu"},
     deps = [":ep_memory_lib"],
 )
+
+py_binary(
+    name = "overheads",
+    srcs = ["overheads.py"],
+    deps = [
+        ":grouped_gemm_lib",
+        ":timing",
+        "//te_jax",
+    ],
+)

@@ -19,7 +19,7 @@ cc_library(
     ] + if_cuda([
         "//cc/ffi:grouped_gemm_cuda",
         "//cc/ffi:quantize_cuda",
-        "//cc/ffi/experts",
+        "//cc/ffi/sm90",
     ]),
     alwayslink = True,
 )

@@ -17,6 +17,7 @@ Status Query(int device, DeviceInfo* info) {
       cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device));
   TE_RETURN_IF_CUDA_ERROR(
       cudaDeviceGetAttribute(&info->sm_count, cudaDevAttrMultiProcessorCount, device));
+  info->ordinal = device;
   info->compute_capability = 10 * major + minor;
   return Status::Ok();
 }

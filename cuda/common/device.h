@@ -5,6 +5,7 @@
 namespace te_jax {
 
 struct DeviceInfo {
+  int ordinal;
   int compute_capability;  // 90 for 9.0
   int sm_count;
 };

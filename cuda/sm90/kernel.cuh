@@ -177,8 +177,13 @@ Status LaunchProduct(const P& product, const Launcher& launcher) {
   static_assert(kSharedBytes <= 227 * 1024);
   DeviceInfo device;
   TE_RETURN_IF_ERROR(CurrentDevice(&device));
-  TE_RETURN_IF_CUDA_ERROR(cudaFuncSetAttribute(
-      ProductKernel<P>, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
+  // The limit belongs to a device, and raising it at every call would add to the host's time.
+  static thread_local int raised_for = -1;
+  if (raised_for != device.ordinal) {
+    TE_RETURN_IF_CUDA_ERROR(cudaFuncSetAttribute(
+        ProductKernel<P>, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
+    raised_for = device.ordinal;
+  }
   const int clusters = Max(1, (device.sm_count - Max(0, launcher.sm_margin)) / kClusterSize);
   return LaunchEarly(ProductKernel<P>, clusters * kClusterSize, P::kThreads, kSharedBytes,
                      launcher.stream, product);

@@ -141,6 +141,13 @@ struct MathFp8 {
     } else {
       shared.stages.WaitFull(position);
       Step step = StepAt(shared, position, warp);
+      const auto await_next = [&]() TE_INLINE {
+        if (kPasses == 1 && position + 1 == end) return step;
+        // After the last step, looking at the same stage again spares a branch among the wgmma.
+        const uint32_t following = Min(position + 1, end - 1);
+        shared.stages.WaitFull(following);
+        return StepAt(shared, following, warp);
+      };
 #pragma unroll 1
       do {
         Step next = step;
@@ -153,12 +160,7 @@ struct MathFp8 {
             WgmmaFp8(step.rows.At(pass, slice), step.columns.At(0, slice), block_sums, slice > 0);
           }
           cute::warpgroup_commit_batch();
-          if (pass == kPasses - 1) {
-            // After the last step this looks at the same stage again, which spares a branch.
-            const uint32_t following = Min(position + 1, end - 1);
-            shared.stages.WaitFull(following);
-            next = StepAt(shared, following, warp);
-          }
+          if (pass == 1) next = await_next();
           cute::warpgroup_wait<0>();
           FenceRegisters(block_sums);
           if (pass == kPasses - 1) shared.ReleaseStage(position);
@@ -168,7 +170,8 @@ struct MathFp8 {
             sums[i] += step.factors[2 * pass + i / 2 % 2] * block_sums[i];
           }
         }
-        step = next;
+        // A short tile waits for memory, so it frees its stage before it asks for the next.
+        step = kPasses == 2 ? next : await_next();
       } while (++position != end);
     }
   }

@@ -1,7 +1,7 @@
 #include "cc/base/scratch.h"
-#include "cc/ffi/experts/support.h"
 #include "cc/ffi/grouped_gemm_buffers.h"
 #include "cc/ffi/registry.h"
+#include "cc/ffi/sm90/support.h"
 
 namespace te_jax::hopper {
 namespace {

@@ -1,6 +1,6 @@
 #include "cc/base/scratch.h"
-#include "cc/ffi/experts/support.h"
 #include "cc/ffi/registry.h"
+#include "cc/ffi/sm90/support.h"
 
 namespace te_jax::hopper {
 namespace {

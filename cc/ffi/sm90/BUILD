@@ -1,7 +1,7 @@
 load("//tools:cc.bzl", "cc_library")
 
 cc_library(
-    name = "experts",
+    name = "sm90",
     srcs = [
         "experts_cuda.cc",
         "fp8_cuda.cc",

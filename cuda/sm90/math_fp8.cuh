@@ -133,16 +133,15 @@ struct MathFp8 {
                                                   uint32_t& position, A& accumulators) {
     const uint32_t end = position + share.Blocks();
     if constexpr (kPasses == 0) {
-      for (; position != end; ++position) {
+      do {
         shared.stages.WaitFull(position);
-        __syncwarp();
+        cute::warpgroup_wait<0>();  // Keeps the lanes together.
         shared.ReleaseStage(position);
-      }
+      } while (++position != end);
     } else {
       shared.stages.WaitFull(position);
       Step step = StepAt(shared, position, warp);
       const auto await_next = [&]() TE_INLINE {
-        if (kPasses == 1 && position + 1 == end) return step;
         // After the last step, looking at the same stage again spares a branch among the wgmma.
         const uint32_t following = Min(position + 1, end - 1);
         shared.stages.WaitFull(following);
@@ -171,7 +170,8 @@ struct MathFp8 {
           }
         }
         // A short tile waits for memory, so it frees its stage before it asks for the next.
-        step = kPasses == 2 ? next : await_next();
+        if (kPasses == 1 && position + 1 != end) next = await_next();
+        step = next;
       } while (++position != end);
     }
   }

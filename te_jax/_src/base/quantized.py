@@ -151,7 +151,7 @@ class QuantizedWeights:
         return weights.astype(dtype).mT
 
     def __repr__(self) -> str:
-        shape = list(self.shape) if hasattr(self._values, "shape") else self._values
+        shape = list(self.shape) if getattr(self._values, "ndim", 0) >= 2 else self._values
         return f"QuantizedWeights({shape}, gated={self.gated})"
 
 

@@ -62,9 +62,12 @@ __device__ __forceinline__ void StoreRun(uint8_t* destination, float inverse, El
   *reinterpret_cast<uint64_t*>(destination) = four(0) | uint64_t{four(4)} << 32;
 }
 
-// Half a warp takes a few consecutive blocks of one row.
-constexpr int kRowsPerTile = kThreads / kRunsPerBlock;
+// Half a warp takes four consecutive blocks of one row. With few lanes to a block, finding its
+// scale is a small part of their work.
+constexpr int kLanesPerBlock = 4;
+constexpr int kRunsPerLane = kRunsPerBlock / kLanesPerBlock;
 constexpr int kBlocksPerTile = 4;
+constexpr int kRowsPerTile = kThreads / (kBlocksPerTile * kLanesPerBlock);
 
 template <typename T, bool kAligned>
 __global__ void __launch_bounds__(kThreads)
@@ -74,10 +77,10 @@ __global__ void __launch_bounds__(kThreads)
   // before it starts the next.
   const uint32_t row_tile = p.slots ? blockIdx.x % row_tiles : blockIdx.x / column_tiles;
   const uint32_t column_tile = p.slots ? blockIdx.x / row_tiles : blockIdx.x % column_tiles;
-  const int64_t row = int64_t{row_tile} * kRowsPerTile + threadIdx.x / kRunsPerBlock;
-  const int64_t first_block = int64_t{column_tile} * kBlocksPerTile;
-  const int lane = threadIdx.x % kRunsPerBlock;
-  const auto column = [&](int i) { return (first_block + i) * kFp8Block + lane * kRun; };
+  const int quad = threadIdx.x / kLanesPerBlock, lane = threadIdx.x % kLanesPerBlock;
+  const int64_t row = int64_t{row_tile} * kRowsPerTile + quad / kBlocksPerTile;
+  const int64_t block = int64_t{column_tile} * kBlocksPerTile + quad % kBlocksPerTile;
+  const auto column = [&](int i) { return block * kFp8Block + (i * kLanesPerBlock + lane) * kRun; };
 
   int64_t token = row;
   if (p.slots) {
@@ -85,27 +88,29 @@ __global__ void __launch_bounds__(kThreads)
     token = slot < 0 ? p.tokens : slot / p.top_k;
   }
   const int64_t width = token < p.tokens ? p.k : 0;
-  Run<T> runs[kBlocksPerTile];
+  Run<T> runs[kRunsPerLane];
 #pragma unroll
-  for (int i = 0; i < kBlocksPerTile; ++i) {
+  for (int i = 0; i < kRunsPerLane; ++i) {
     runs[i].template Load<kAligned>(static_cast<const T*>(p.x) + token * p.k + column(i),
                                     width - column(i));
   }
 
+  uint32_t largest = 0;
+#pragma unroll
+  for (const Run<T>& run : runs) largest = max(largest, run.LargestMagnitude());
+#pragma unroll
+  for (int distance = kLanesPerBlock / 2; distance > 0; distance /= 2) {
+    largest = max(largest, __shfl_xor_sync(kAllLanes, largest, distance));
+  }
+
   const int64_t padded_k = RoundUp<int64_t>(p.k, kFp8Alignment);
+  if (row >= p.rows || column(0) >= padded_k) return;
+  const float scale = Fp8Scale(__uint_as_float(largest)), inverse = __frcp_rn(scale);
+  if (lane == 0) p.scales[block * p.rows + row] = scale;
 #pragma unroll
-  for (int i = 0; i < kBlocksPerTile; ++i) {
-    uint32_t largest = runs[i].LargestMagnitude();
-#pragma unroll
-    for (int distance = kRunsPerBlock / 2; distance > 0; distance /= 2) {
-      largest = max(largest, __shfl_xor_sync(kAllLanes, largest, distance));
-    }
-    if (row < p.rows && column(i) < padded_k) {
-      const float scale = Fp8Scale(__uint_as_float(largest));
-      StoreRun(p.values + row * padded_k + column(i), __frcp_rn(scale),
-               [&](int j) { return runs[i][j]; });
-      if (lane == 0) p.scales[(first_block + i) * p.rows + row] = scale;
-    }
+  for (int i = 0; i < kRunsPerLane; ++i) {
+    if (column(i) >= padded_k) break;
+    StoreRun(p.values + row * padded_k + column(i), inverse, [&](int j) { return runs[i][j]; });
   }
 }
 

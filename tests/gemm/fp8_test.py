@@ -333,3 +333,9 @@ def test_the_step_is_captured_and_replayed_with_new_sizes():
     results, kernels = launches(compiled, *second)
     assert_close(results, fp8_answers(cases[1], *second[:4]), tolerance=SAME_MATHS)
     assert all(kernel.in_graph for kernel in kernels), kernels
+
+
+def test_quantised_weights_print_with_any_leaves():
+    weights = te.quantize(jnp.ones((2, 16, 8)))
+    assert "[2, 16, 8]" in repr(weights)
+    assert "float8_e4m3fn" in repr(jax.tree.map(lambda leaf: leaf.dtype, weights))

@@ -9,10 +9,9 @@ import numpy as np
 
 from te_jax._src.backends.choice import Choice, Target
 from te_jax._src.backends.fp8 import FP8_KERNEL, select_fp8
-from te_jax._src.backends.native_gemm import scratch
+from te_jax._src.backends.native_gemm import product_scratch, weight_grad_scratch
 from te_jax._src.backends.routing import for_handler, is_absent
 from te_jax._src.backends.select import Problem, select_grouped_gemm
-from te_jax._src.base import native
 from te_jax._src.base.activations import BUILT_IN
 from te_jax._src.base.call import Call
 from te_jax._src.base.plan import Plan
@@ -42,7 +41,7 @@ def select_fp8_stage(problem: Problem, obstacle: str | None, target: Target, cal
 
 
 def _gemm_scratch(plan: Plan) -> jax.ShapeDtypeStruct:
-    return scratch(native.library.grouped_gemm_scratch_bytes(plan.group_sizes.shape[0]))
+    return product_scratch(plan.group_sizes.shape[0])
 
 
 def _attributes(plan: Plan, call: Call, activation: str | None = None) -> dict[str, np.int32]:
@@ -110,13 +109,10 @@ def weight_grad(
     gather_lhs: bool,
     call: Call,
 ) -> Sequence[jax.Array]:
-    num_experts, k, n = results[0].shape
-    rows = plan.row_slots.shape[0]
-    size = native.library.weight_grad_scratch_bytes(num_experts, rows, k, n)
     operands = lhs, rhs, plan.group_sizes, plan.row_slots, initial
     kernel = jax.ffi.ffi_call(
         "te_experts_weight_grad",
-        [*results, scratch(size)],
+        [*results, weight_grad_scratch(results[0], plan.row_slots.shape[0])],
         input_output_aliases={} if is_absent(initial) else {4: 0},
     )
     return kernel(*for_handler(*operands), gather_lhs=gather_lhs, **_attributes(plan, call))[:1]

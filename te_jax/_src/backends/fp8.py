@@ -11,7 +11,7 @@ from te_jax._src.backends import native_gemm, reference_gemm
 from te_jax._src.backends.choice import Choice, Target
 from te_jax._src.backends.routing_reference import take
 from te_jax._src.backends.select import Problem, select_grouped_gemm
-from te_jax._src.base import native, quantized
+from te_jax._src.base import quantized
 from te_jax._src.base.options import Options
 from te_jax._src.base.quantized import BLOCK, FP8, QuantizedRows, QuantizedWeights
 
@@ -94,7 +94,7 @@ def product(
 ) -> jax.Array:
     """lhs [M,K], ungated rhs [G,K,N], bias [G,N] -> [M,N]. Both have the same padded K."""
     if choice.kernel == FP8_KERNEL:
-        scratch = native_gemm.scratch(native.library.grouped_gemm_scratch_bytes(rhs.shape[0]))
+        scratch = native_gemm.product_scratch(rhs.shape[0])
         return jax.ffi.ffi_call("te_grouped_gemm_fp8", [result, scratch])(
             *lhs,
             *rhs.to_blocks(),

@@ -26,7 +26,7 @@ def product(
     """lhs [M,K], rhs [G,K,N] or [G,N,K], bias [G,N] -> [M,N]."""
     results = [result]
     if choice.backend == "v2":
-        results.append(scratch(native.library.grouped_gemm_scratch_bytes(rhs.shape[0])))
+        results.append(product_scratch(rhs.shape[0]))
     return jax.ffi.ffi_call(f"te_grouped_gemm_{choice.backend}", results)(
         lhs,
         rhs,
@@ -53,8 +53,7 @@ def weight_grad(
     """lhs [M,K], rhs [M,N] -> [G,K,N], added in place to `initial`."""
     results = [result]
     if choice.backend == "v2":
-        groups, k, n = result.shape
-        results.append(scratch(native.library.weight_grad_scratch_bytes(groups, len(lhs), k, n)))
+        results.append(weight_grad_scratch(result, len(lhs)))
     return jax.ffi.ffi_call(
         f"te_grouped_weight_grad_{choice.backend}",
         results,
@@ -75,7 +74,13 @@ def or_empty(operand: jax.Array | None, dtype: Any) -> jax.Array:
     return jnp.zeros(0, dtype) if operand is None else operand.astype(dtype)
 
 
-def scratch(size: int) -> jax.ShapeDtypeStruct:
+def product_scratch(groups: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((native.library.grouped_gemm_scratch_bytes(groups),), np.uint8)
+
+
+def weight_grad_scratch(result: jax.ShapeDtypeStruct, rows: int) -> jax.ShapeDtypeStruct:
+    groups, k, n = result.shape
+    size = native.library.weight_grad_scratch_bytes(groups, rows, k, n)
     return jax.ShapeDtypeStruct((size,), np.uint8)
 
 

@@ -14,21 +14,23 @@ using ffi::Result;
 int64_t Blocks(int64_t extent) { return CeilDiv<int64_t>(extent, kFp8Block); }
 int64_t Padded(int64_t extent) { return RoundUp<int64_t>(extent, kFp8Alignment); }
 
-Status DecodeRows(AnyBuffer x, AnyBuffer slots, AnyBuffer values, AnyBuffer scales, int32_t top_k,
+Status DecodeRows(AnyBuffer x, AnyBuffer slot_rows, AnyBuffer values, AnyBuffer scales,
                   fp8::QuantizeRows* p) {
   TE_RETURN_IF_ERROR(DecodeDType(x, "x", &p->type));
   TE_RETURN_IF_ERROR(CheckShape(x, "x", {kAnySize, kAnySize}));
-  TE_RETURN_IF_ERROR(CheckBuffer(slots, "row_slots", ffi::S32, {kAnySize}));
-  if (top_k < 1) return Status::InvalidArgument("top_k must be positive");
   p->x = x.untyped_data();
-  p->slots = static_cast<const int32_t*>(OptionalData(slots));
+  p->slot_rows = static_cast<const int32_t*>(OptionalData(slot_rows));
   p->values = static_cast<uint8_t*>(values.untyped_data());
   p->scales = static_cast<float*>(scales.untyped_data());
   p->tokens = x.dimensions()[0];
-  p->rows = p->slots ? slots.dimensions()[0] : p->tokens;
   p->k = x.dimensions()[1];
-  p->top_k = top_k;
-  TE_RETURN_IF_ERROR(CheckBuffer(values, "values", ffi::F8E4M3FN, {p->rows, Padded(p->k)}));
+  if (p->slot_rows) {
+    TE_RETURN_IF_ERROR(CheckBuffer(slot_rows, "slot_rows", ffi::S32, {p->tokens, kAnySize}));
+    p->top_k = slot_rows.dimensions()[1];
+  }
+  TE_RETURN_IF_ERROR(CheckBuffer(values, "values", ffi::F8E4M3FN,
+                                 {p->slot_rows ? kAnySize : p->tokens, Padded(p->k)}));
+  p->rows = values.dimensions()[0];
   return CheckBuffer(scales, "scales", ffi::F32, {Blocks(p->k), p->rows});
 }
 
@@ -49,10 +51,10 @@ Status DecodeWeights(AnyBuffer weights, AnyBuffer values, AnyBuffer scales, bool
                      {p->groups, p->parts * Blocks(p->n / p->parts), Blocks(p->k)});
 }
 
-ffi::Error QuantizeRows(AnyBuffer x, AnyBuffer slots, Result<AnyBuffer> values,
-                        Result<AnyBuffer> scales, int32_t top_k, cudaStream_t stream) {
-  fp8::QuantizeRows problem;
-  const Status status = DecodeRows(x, slots, *values, *scales, top_k, &problem);
+ffi::Error QuantizeRows(AnyBuffer x, AnyBuffer slot_rows, Result<AnyBuffer> values,
+                        Result<AnyBuffer> scales, cudaStream_t stream) {
+  fp8::QuantizeRows problem{};
+  const Status status = DecodeRows(x, slot_rows, *values, *scales, &problem);
   return ToError(status.ok() ? fp8::Launch(problem, stream) : status);
 }
 
@@ -69,7 +71,6 @@ TE_REGISTER_HANDLER(te_quantize_rows_v2, "CUDA", QuantizeRows,
                         .Arg<AnyBuffer>()
                         .Ret<AnyBuffer>()
                         .Ret<AnyBuffer>()
-                        .Attr<int32_t>("top_k")
                         .Ctx<ffi::PlatformStream<cudaStream_t>>(),
                     {ffi::Traits::kCmdBufferCompatible});
 

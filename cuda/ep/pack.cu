@@ -1,6 +1,7 @@
 #include <cstdint>
 
 #include "cuda/common/cuda_status.h"
+#include "cuda/common/warp.cuh"
 #include "cuda/ep/ep.h"
 
 // A warp reads a piece of a row once and writes it to every target. Gathering in the order of the
@@ -8,7 +9,6 @@
 namespace te_jax::ep {
 namespace {
 
-constexpr int kWarpSize = 32;
 constexpr int kWarps = 8;
 constexpr int kWordsPerThread = 4;
 constexpr int kWordsPerPiece = kWarpSize * kWordsPerThread;

@@ -1,4 +1,5 @@
 #include "cuda/common/cuda_status.h"
+#include "cuda/common/warp.cuh"
 #include "cuda/ep/ep.h"
 
 // A block for each receiver walks over all tokens in order. The ids are small enough to stay in L2,
@@ -6,7 +7,6 @@
 namespace te_jax::ep {
 namespace {
 
-constexpr int kWarpSize = 32;
 constexpr int kThreads = 1024;
 static_assert(kThreads == kWarpSize * kWarpSize, "one warp scans the totals of all warps");
 

@@ -7,6 +7,7 @@
 
 #include "cc/base/fp8.h"
 #include "cuda/common/cuda_status.h"
+#include "cuda/common/warp.cuh"
 #include "cuda/fp8/quantize.h"
 
 // Both kernels read their input once and hold it in registers until its scale is known.
@@ -14,7 +15,6 @@ namespace te_jax::fp8 {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr uint32_t kAllLanes = 0xFFFFFFFF;
 constexpr int kRun = 8;  // Consecutive elements that a thread moves together.
 constexpr int kRunsPerBlock = kFp8Block / kRun;
 static_assert(kFp8Alignment % kRun == 0);
@@ -51,67 +51,57 @@ struct Run {
   }
 };
 
-// Stores `element(i) * inverse` for each i of a run.
+// Rounds `element(i) * inverse` for each i of a run.
 template <typename Element>
-__device__ __forceinline__ void StoreRun(uint8_t* destination, float inverse, Element element) {
+__device__ __forceinline__ uint2 RoundRun(float inverse, Element element) {
   const auto four = [&](int i) {
     return __nv_fp8x4_e4m3(float4{element(i) * inverse, element(i + 1) * inverse,
                                   element(i + 2) * inverse, element(i + 3) * inverse})
         .__x;
   };
-  *reinterpret_cast<uint64_t*>(destination) = four(0) | uint64_t{four(4)} << 32;
+  return {four(0), four(4)};
 }
 
-// Half a warp takes four consecutive blocks of one row. With few lanes to a block, finding its
-// scale is a small part of their work.
-constexpr int kLanesPerBlock = 4;
-constexpr int kRunsPerLane = kRunsPerBlock / kLanesPerBlock;
-constexpr int kBlocksPerTile = 4;
-constexpr int kRowsPerTile = kThreads / (kBlocksPerTile * kLanesPerBlock);
+// A warp takes consecutive blocks of one token, and a lane two runs, which round to 16 bytes.
+constexpr int kPerLane = 2 * kRun;
+constexpr int kLanesPerBlock = kFp8Block / kPerLane;
+constexpr int kColumnsPerTile = kWarpSize * kPerLane;
+constexpr int kTokensPerTile = kThreads / kWarpSize;
+static_assert(kFp8Alignment == kPerLane);
 
 template <typename T, bool kAligned>
 __global__ void __launch_bounds__(kThreads)
-    QuantizeRowsKernel(const QuantizeRows p, const uint32_t row_tiles,
-                       const uint32_t column_tiles) {
-  // A gather reads each token several times, so it finishes a band of columns, which fits in L2,
-  // before it starts the next.
-  const uint32_t row_tile = p.slots ? blockIdx.x % row_tiles : blockIdx.x / column_tiles;
-  const uint32_t column_tile = p.slots ? blockIdx.x / row_tiles : blockIdx.x % column_tiles;
-  const int quad = threadIdx.x / kLanesPerBlock, lane = threadIdx.x % kLanesPerBlock;
-  const int64_t row = int64_t{row_tile} * kRowsPerTile + quad / kBlocksPerTile;
-  const int64_t block = int64_t{column_tile} * kBlocksPerTile + quad % kBlocksPerTile;
-  const auto column = [&](int i) { return block * kFp8Block + (i * kLanesPerBlock + lane) * kRun; };
+    QuantizeRowsKernel(const QuantizeRows p, const uint32_t column_tiles) {
+  const int lane = threadIdx.x % kWarpSize;
+  const int64_t token =
+      int64_t{blockIdx.x / column_tiles} * kTokensPerTile + threadIdx.x / kWarpSize;
+  const int64_t column = int64_t{blockIdx.x % column_tiles} * kColumnsPerTile + lane * kPerLane;
+  if (token >= p.tokens) return;
+  const T* source = static_cast<const T*>(p.x) + token * p.k + column;
+  Run<T> low, high;
+  low.template Load<kAligned>(source, p.k - column);
+  high.template Load<kAligned>(source + kRun, p.k - column - kRun);
 
-  int64_t token = row;
-  if (p.slots) {
-    const int32_t slot = row < p.rows ? p.slots[row] : -1;
-    token = slot < 0 ? p.tokens : slot / p.top_k;
-  }
-  const int64_t width = token < p.tokens ? p.k : 0;
-  Run<T> runs[kRunsPerLane];
-#pragma unroll
-  for (int i = 0; i < kRunsPerLane; ++i) {
-    runs[i].template Load<kAligned>(static_cast<const T*>(p.x) + token * p.k + column(i),
-                                    width - column(i));
-  }
-
-  uint32_t largest = 0;
-#pragma unroll
-  for (const Run<T>& run : runs) largest = max(largest, run.LargestMagnitude());
+  uint32_t largest = max(low.LargestMagnitude(), high.LargestMagnitude());
 #pragma unroll
   for (int distance = kLanesPerBlock / 2; distance > 0; distance /= 2) {
     largest = max(largest, __shfl_xor_sync(kAllLanes, largest, distance));
   }
+  if (column >= p.k) return;
+  const float scale = Fp8Scale(__uint_as_float(largest)), inverse = __frcp_rn(scale);
+  const uint2 first = RoundRun(inverse, [&](int i) { return low[i]; });
+  const uint2 second = RoundRun(inverse, [&](int i) { return high[i]; });
 
   const int64_t padded_k = RoundUp<int64_t>(p.k, kFp8Alignment);
-  if (row >= p.rows || column(0) >= padded_k) return;
-  const float scale = Fp8Scale(__uint_as_float(largest)), inverse = __frcp_rn(scale);
-  if (lane == 0) p.scales[block * p.rows + row] = scale;
-#pragma unroll
-  for (int i = 0; i < kRunsPerLane; ++i) {
-    if (column(i) >= padded_k) break;
-    StoreRun(p.values + row * padded_k + column(i), inverse, [&](int j) { return runs[i][j]; });
-  }
+  const auto store = [&](int64_t row) {
+    if (row < 0 || row >= p.rows) return;
+    *reinterpret_cast<uint4*>(p.values + row * padded_k + column) = {first.x, first.y, second.x,
+                                                                     second.y};
+    if (lane % kLanesPerBlock == 0) p.scales[column / kFp8Block * p.rows + row] = scale;
+  };
+  if (!p.slot_rows) return store(token);
+#pragma unroll 4
+  for (int32_t slot = 0; slot < p.top_k; ++slot) store(__ldg(p.slot_rows + token * p.top_k + slot));
 }
 
 // A thread block takes one block of weights, and each thread transposes a square of it. A warp's
@@ -152,8 +142,8 @@ __global__ void __launch_bounds__(kThreads)
   uint8_t* destination = p.values + (group * p.n + n) * padded_k + k;
 #pragma unroll
   for (int j = 0; j < kRun; ++j) {
-    if (j < columns)
-      StoreRun(destination + j * padded_k, inverse, [&](int i) { return runs[i][j]; });
+    const uint2 values = RoundRun(inverse, [&](int i) { return runs[i][j]; });
+    if (j < columns) *reinterpret_cast<uint2*>(destination + j * padded_k) = values;
   }
 }
 
@@ -182,12 +172,12 @@ Status Dispatch(DType type, const void* input, int64_t width, int64_t blocks, La
 }  // namespace
 
 Status Launch(const QuantizeRows& p, cudaStream_t stream) {
-  const int64_t row_tiles = CeilDiv<int64_t>(p.rows, kRowsPerTile);
-  const int64_t column_tiles = CeilDiv<int64_t>(p.k, kBlocksPerTile * kFp8Block);
-  const int64_t blocks = row_tiles * column_tiles;
+  const int64_t token_tiles = CeilDiv<int64_t>(p.tokens, kTokensPerTile);
+  const int64_t column_tiles = CeilDiv<int64_t>(p.k, kColumnsPerTile);
+  const int64_t blocks = token_tiles * column_tiles;
   return Dispatch(p.type, p.x, p.k, blocks, [&](auto element, auto aligned) {
     QuantizeRowsKernel<decltype(element), decltype(aligned)::value>
-        <<<blocks, kThreads, 0, stream>>>(p, row_tiles, column_tiles);
+        <<<blocks, kThreads, 0, stream>>>(p, column_tiles);
   });
 }
 

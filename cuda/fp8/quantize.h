@@ -11,12 +11,13 @@
 // rounded up to kFp8Alignment. Launches never allocate, synchronise or read device memory.
 namespace te_jax::fp8 {
 
-// Result row r is row `slots[r] / top_k` of x, or zeros if there is no such row.
+// Each token is rounded once, and written to those of its `slot_rows` that are in range. Other rows
+// are left as they are.
 struct QuantizeRows {
-  const void* x;         // [T, K]
-  const int32_t* slots;  // [R], or null for every row in order
-  uint8_t* values;       // [R, Kp]
-  float* scales;         // [ceil(K / 128), R]
+  const void* x;             // [T, K]
+  const int32_t* slot_rows;  // [T, top_k], or null for every row in order
+  uint8_t* values;           // [R, Kp]
+  float* scales;             // [ceil(K / 128), R]
   int64_t tokens;
   int64_t rows;
   int64_t k;

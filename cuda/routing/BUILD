@@ -6,7 +6,6 @@ cuda_library(
         "route.cu",
         "rows.cu",
         "sort.cu",
-        "warp.cuh",
     ],
     hdrs = ["routing.h"],
     visibility = ["//cc/ffi:__subpackages__"],

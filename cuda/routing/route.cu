@@ -2,8 +2,8 @@
 
 #include "cc/base/router.h"
 #include "cuda/common/cuda_status.h"
+#include "cuda/common/warp.cuh"
 #include "cuda/routing/routing.h"
-#include "cuda/routing/warp.cuh"
 
 // A warp routes each share of the tokens. Lane l owns experts l, l + 32, and so on.
 namespace te_jax::routing {

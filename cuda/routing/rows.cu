@@ -6,8 +6,8 @@
 #include <type_traits>
 
 #include "cuda/common/cuda_status.h"
+#include "cuda/common/warp.cuh"
 #include "cuda/routing/routing.h"
-#include "cuda/routing/warp.cuh"
 
 // These kernels only stream memory, so what matters is to have many 16-byte loads in flight.
 namespace te_jax::routing {

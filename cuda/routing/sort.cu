@@ -3,8 +3,8 @@
 
 #include "cc/base/groups.h"
 #include "cuda/common/cuda_status.h"
+#include "cuda/common/warp.cuh"
 #include "cuda/routing/routing.h"
-#include "cuda/routing/warp.cuh"
 
 // Each block owns a run of consecutive slots, and each of its warps a part of that run. A slot's
 // row is its bin's first row plus the slots of that bin in earlier blocks, warps and lanes.

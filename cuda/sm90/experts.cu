@@ -28,7 +28,7 @@ Status LaunchGathered(const Epilogue& epilogue, const void* tokens, const void* 
 Status Launch(const ExpertsUp& problem, void* scratch, int sm_margin, cudaStream_t stream) {
   return WithElementType(problem.type, [&](auto element) {
     using T = decltype(element);
-    return LaunchGathered<T, Major::MN>(UpEpilogue<T, false>{problem}, problem.x, problem.wi,
+    return LaunchGathered<T, Major::MN>(UpEpilogue<T>{problem}, problem.x, problem.wi,
                                         StripsOf(problem), {scratch, sm_margin, stream});
   });
 }

@@ -13,8 +13,8 @@
 #include "cuda/sm90/scheduler.cuh"
 
 // The persistent kernel behind every product on SM90. A block's warps are, in order: one that
-// starts TMA loads, one that draws tiles, those that gather tokens, those of the epilogue, and two
-// warpgroups of math warps. pipeline.cuh has the rings that join them.
+// starts TMA loads, one that draws tiles, those that copy tokens or scales, those of the epilogue,
+// and two warpgroups of math warps. pipeline.cuh has the rings that join them.
 namespace te_jax::sm90 {
 
 // A product is one choice of each policy, and is the kernel's only parameter.
@@ -29,9 +29,10 @@ struct Product {
   static constexpr bool kGathers = Rows::kGathers || Columns::kGathers;
   static_assert(!kGathers || Rows::kGathers == (kSplit == Split::kRows), "gathers are not shared");
 
-  static constexpr int kGatherWarps = kGathers ? 2 : 0;
-  static constexpr int kEpilogueWarps = kGathers ? 4 : 2;
-  static constexpr int kFirstEpilogueWarp = 2 + kGatherWarps;
+  // The warps that load with cp.async: tokens, or scales.
+  static constexpr int kCopyWarps = kGathers ? 2 : Math::kScaled ? 1 : 0;
+  static constexpr int kEpilogueWarps = kGathers ? 4 : 2 - kCopyWarps;
+  static constexpr int kFirstEpilogueWarp = 2 + kCopyWarps;
   static constexpr int kFirstMathWarp = kFirstEpilogueWarp + kEpilogueWarps;
   static constexpr int kThreads = (kFirstMathWarp + kMathWarps) * kWarpSize;
 
@@ -64,6 +65,7 @@ __device__ __forceinline__ void RunTmaLoader(const P& product, typename P::Share
 
     const int steps = share.Blocks();
     if (elected && steps < kStepsToDraw) shared.tile_wanted.arrive();
+#pragma unroll 1
     for (int step = 0; step < steps; ++step, ++position) {
       if (elected && steps - step == kStepsToDraw) shared.tile_wanted.arrive();
       shared.stages.WaitEmpty(position);
@@ -79,10 +81,6 @@ __device__ __forceinline__ void RunTmaLoader(const P& product, typename P::Share
         if constexpr (!P::Rows::kGathers) {
           product.rows.Load(share, step, blocks + Geometry<P::kSplit>::kStrips, full);
         }
-      }
-      if constexpr (P::Math::kScaled) {
-        product.math.LoadScales(share, step, shared, position);
-        ArriveAfterCopies(full);
       }
     }
   });
@@ -109,6 +107,20 @@ __device__ __forceinline__ void RunGatherLoader(const P& product, typename P::Sh
   });
 }
 
+// The warp that starts TMA loads has no time for this: a step of FP8 is over too soon.
+template <typename P>
+__device__ __forceinline__ void RunScaleLoader(const P& product, typename P::Shared& shared) {
+  uint32_t position = 0;
+  ForEachTile<typename P::Math>(shared, [&](const Share& share) {
+#pragma unroll 1
+    for (int step = 0; step < share.Blocks(); ++step, ++position) {
+      product.math.scales.Load(share, step, shared.ScalesAt(position));
+      shared.stages.WaitEmpty(position);
+      ArriveAfterCopies(shared.stages.Full(position));
+    }
+  });
+}
+
 template <typename P>
 __device__ __forceinline__ void RunEpilogue(const P& product, typename P::Shared& shared,
                                             int warp) {
@@ -126,10 +138,9 @@ __global__ void __cluster_dims__(kClusterSize) __launch_bounds__(P::kThreads, 1)
   const int warp = Uniform(threadIdx.x / kWarpSize);
 
   if (threadIdx.x == 0) {
-    constexpr int kCopyingWarps = P::kGatherWarps + P::Math::kScaled;
-    shared.stages.Init(1 + kCopyingWarps * kWarpSize, kClusterSize * kMathWarps);
+    shared.stages.Init(1 + P::kCopyWarps * kWarpSize, kClusterSize * kMathWarps);
     shared.chunks.Init(kMathWarps, P::kEpilogueWarps);
-    shared.tiles.Init(1, kClusterSize * (1 + P::kGatherWarps + P::kEpilogueWarps + kMathWarps));
+    shared.tiles.Init(1, kClusterSize * (1 + P::kCopyWarps + P::kEpilogueWarps + kMathWarps));
     shared.tile_wanted.init(1);
     cutlass::arch::fence_barrier_init();
     if constexpr (!P::Rows::kGathers) cute::prefetch_tma_descriptor(&product.rows.map);
@@ -148,6 +159,8 @@ __global__ void __cluster_dims__(kClusterSize) __launch_bounds__(P::kThreads, 1)
       if (cute::block_rank_in_cluster() == 0) RunScheduler(product.schedule, product.plan, shared);
     } else if constexpr (P::kGathers) {
       RunGatherLoader(product, shared, warp - 2);
+    } else if (warp < P::kFirstEpilogueWarp) {
+      if constexpr (P::Math::kScaled) RunScaleLoader(product, shared);
     } else {
       RunEpilogue(product, shared, warp - P::kFirstEpilogueWarp);
     }

@@ -6,14 +6,13 @@
 
 #include <cstdint>
 
+#include "cuda/common/warp.cuh"
 #include "cuda/sm90/schedule.h"
 
 // The shared memory of a block, and the rings through which its warps hand work to each other.
 namespace te_jax::sm90 {
 
 inline constexpr int kClusterSize = 2;
-inline constexpr int kWarpSize = 32;
-inline constexpr uint32_t kAllLanes = ~0u;
 
 // Two warpgroups, each with half of the block's columns.
 inline constexpr int kMathWarps = 8;

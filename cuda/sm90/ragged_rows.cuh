@@ -1,10 +1,16 @@
 #pragma once
 
+#include "cc/base/experts.h"
 #include "cc/base/groups.h"
 #include "cuda/sm90/kernel.cuh"
 #include "cuda/sm90/plan.h"
 
 namespace te_jax::sm90 {
+
+inline Strips StripsOf(const ExpertsUp& problem) {
+  return IsGated(problem.activation) ? Strips::Gated(problem.expert_size)
+                                     : Strips::Adjacent(problem.expert_size);
+}
 
 // Plans and launches a product of ragged rows and each group's `weights`. The product's rows and
 // epilogue are set up already. `depth` is the reduction's length in 16-bit elements.

@@ -129,7 +129,10 @@ struct RowLoader : TensorMap {
 
   __device__ void Load(const Share& share, int step, Block* to, Barrier& full) const {
     constexpr int kStride = (kMulticast ? kClusterSize : 1) * kBoxRows;
-    for (int row = kMulticast ? share.rank * kBoxRows : 0; row < share.rows.size; row += kStride) {
+#pragma unroll
+    for (int top = 0; top < Geometry<kSplit>::kMaxHeight; top += kStride) {
+      const int row = top + (kMulticast ? share.rank * kBoxRows : 0);
+      if (row >= share.rows.size) break;
       TensorMap::Load<kMulticast>(reinterpret_cast<char*>(to) + row * kSwizzleBytes, full,
                                   step * kBlockSize, share.rows.begin + row, 0);
     }

@@ -67,11 +67,11 @@ __device__ __forceinline__ void Wgmma(Operand<kMajorA> a, Operand<kMajorB> b, fl
   }
 }
 
-// The same for e4m3: sums[64 x 128] from a slice of 32 elements.
+// The same for e4m3: sums[64 x 64] from a slice of 32 elements.
 __device__ __forceinline__ void WgmmaFp8(Operand<Major::K> a, Operand<Major::K> b, float* sums,
                                          bool add) {
-  Issue<cute::SM90::GMMA::MMA_64x128x32_F32E4M3E4M3_SS_TN<>>(a.Descriptor(), b.Descriptor(), sums,
-                                                             add, std::make_index_sequence<64>());
+  Issue<cute::SM90::GMMA::MMA_64x64x32_F32E4M3E4M3_SS_TN<>>(a.Descriptor(), b.Descriptor(), sums,
+                                                            add, std::make_index_sequence<32>());
 }
 
 // Keeps the compiler from moving uses of `values` across this point.

@@ -13,8 +13,6 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import te_jax as te
-from te_jax._src.base.call import Call
-from te_jax._src.primitives import fp8
 from tests.gemm.cases import Case, assert_exact, each, uneven, value_and_grads
 from tests.support import assert_close, lower_for, relative_error
 from tests.support.cuda_graph import compile_for_graphs, launches
@@ -126,19 +124,6 @@ def test_poison_stays_in_its_own_row_or_group(poison, gemm_backend):
     for name in ("y", "dx"):
         assert_exact(np.delete(actual[name], touched, 0), np.delete(clean[name], touched, 0))
         assert np.isnan(actual[name][77]).all()
-
-
-@pytest.mark.memcheck
-@emulated_and_real
-def test_rows_are_gathered_as_they_are_quantised(gemm_backend):
-    x = np.random.default_rng(0).normal(size=(5, 200)).astype(jnp.bfloat16)
-    slots = np.int32([9, 0, 1, -1, 4, 10, 2**31 - 1])
-    function = jax.jit(lambda x, s: fp8.quantize_rows(x, s, top_k=2, call=Call.here("experts")))
-    rows = function(x, slots)
-    assert (rows.values.shape, rows.scales.shape) == ((7, 208), (2, 7))
-    expected = np.zeros((7, 208))
-    expected[[0, 1, 2, 4], :200] = rounded(x)[[4, 0, 0, 2]]
-    assert_close(jax.jit(lambda rows: rows.dequantize(jnp.float32))(rows), expected)
 
 
 @pytest.mark.parametrize("transpose_rhs", [False, True])

@@ -9,6 +9,8 @@ import pytest
 
 import te_jax as te
 from te_jax._src.base.call import Call
+from te_jax._src.base.plan import Plan
+from te_jax._src.base.quantized import QuantizedRows
 from te_jax._src.primitives import fp8
 from tests.support import run_dirty
 
@@ -45,6 +47,16 @@ def quantized(array, height):
     return values, scales
 
 
+def scattered_plan(tokens):
+    """Three slots a token in random rows. Some rows are unused, and some slots out of range."""
+    slot_rows = np.random.default_rng(0).permutation(4 * tokens)[: 3 * tokens].astype(np.int32)
+    slot_rows[[0, 13, 14, 20]] = -1, 4 * tokens, 2**31 - 1, -(2**31)
+    (used,) = np.nonzero((slot_rows >= 0) & (slot_rows < 4 * tokens))
+    row_slots = np.full(4 * tokens, -1, np.int32)
+    row_slots[slot_rows[used]] = used
+    return Plan(np.int32([4 * tokens]), row_slots, slot_rows.reshape(tokens, 3))
+
+
 def assert_same(actual, expected):
     np.testing.assert_array_equal(np.asarray(actual, np.float32), np.asarray(expected, np.float32))
 
@@ -60,11 +72,13 @@ def assert_same(actual, expected):
 )
 def test_rows(dtype, k, gather):
     x = draw((37, k), dtype)
-    slots = np.int32([*range(-2, 115), 2**31 - 1, -(2**31)]) if gather else None
-    function = jax.jit(lambda x, slots: fp8.quantize_rows(x, slots, top_k=3, call=Call.here("moe")))
-    actual = run_dirty(function, x, slots)
+    plan = scattered_plan(37) if gather else None
+    function = jax.jit(lambda x, plan: fp8.quantize_rows(x, plan, call=Call.here("moe")))
+    actual = jax.device_get(run_dirty(function, x, plan))
     if gather:
-        x = np.where(((slots >= 0) & (slots < 111))[:, None], x[slots // 3 % 37], x.dtype.type(0))
+        used = plan.row_slots >= 0
+        x = x[plan.row_slots[used] // 3]
+        actual = QuantizedRows(actual.values[used], actual.scales[:, used])
     values, scales = quantized(x, 1)
     assert_same(actual.scales, scales.T)
     assert_same(np.asarray(actual.values)[:, :k], values)

@@ -47,19 +47,24 @@ def quantize_rows(
     choice: Choice,
     results: QuantizedRows,
     x: jax.Array,
-    row_slots: jax.Array | None,
-    top_k: int,
+    row_slots: jax.Array | None = None,
+    slot_rows: jax.Array | None = None,
 ) -> QuantizedRows:
-    """x [T,K] -> each of its rows, or row `slot // top_k` for each of `row_slots` [R]."""
-    m, padded_k = results.values.shape
+    """x [T,K] -> each of its rows, or, given a plan's two maps, each sorted row's token."""
     if choice.backend == "v2" and x.size and results.values.size:
         call = jax.ffi.ffi_call("te_quantize_rows_v2", list(results))
-        slots = native_gemm.or_empty(row_slots, np.int32)
-        return QuantizedRows(*call(x, slots, top_k=np.int32(top_k)))
-    rows = x if row_slots is None else take(x, row_slots // top_k)
-    kb = results.scales.shape[0]
-    values, scales = _round(quantized.pad_to(rows, BLOCK).reshape(m, kb, BLOCK), (2,))
-    return QuantizedRows(values.reshape(m, kb * BLOCK)[:, :padded_k], scales.T)
+        return QuantizedRows(*call(x, native_gemm.or_empty(slot_rows, np.int32)))
+    kb, padded_k = results.scales.shape[0], results.values.shape[1]
+    values, scales = _round(quantized.pad_to(x, BLOCK).reshape(len(x), kb, BLOCK), (2,))
+    rows = QuantizedRows(values.reshape(len(x), kb * BLOCK)[:, :padded_k], scales.T)
+    if row_slots is None or slot_rows is None:
+        return rows
+    return take_rows(rows, row_slots // slot_rows.shape[1])
+
+
+def take_rows(rows: QuantizedRows, indices: jax.Array) -> QuantizedRows:
+    """Zeros where an index is out of range."""
+    return QuantizedRows(take(rows.values, indices), take(rows.scales.T, indices).T)
 
 
 def quantize_weights(

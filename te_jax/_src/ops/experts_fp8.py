@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from te_jax._src.backends.routing_reference import take
+from te_jax._src.backends.fp8 import take_rows
 from te_jax._src.base import quantized
 from te_jax._src.base.activations import activate
 from te_jax._src.base.call import Call
@@ -58,7 +58,10 @@ def forward(
         hidden = activate(spec.activation, pre)
         return differentiable_product(hidden, params.wo, sizes, params.bo, call), [pre]
 
-    rows = _sorted_rows(x, plan, call) if quantized_x is None else _sorted(quantized_x, plan)
+    if quantized_x is None:
+        rows = fp8.quantize_rows(x, plan, call=call)
+    else:
+        rows = take_rows(quantized_x, plan.row_slots // plan.slot_rows.shape[1])
     options: dict[str, Any] = {"dtype": x.dtype, "keep_preactivation": keep_preactivation}
     act, kept = experts_fp8.up(
         rows, params.wi.rounded, params.bi, input_weights, plan, spec, **options
@@ -76,15 +79,6 @@ def down_grad(
     spec: ExpertsSpec,
 ) -> Sequence[jax.Array]:
     """As the 16-bit stage of this name."""
-    rows, transposed = _sorted_rows(dy, plan, spec.call), quantized.transposed(wo.rounded)
+    rows, transposed = fp8.quantize_rows(dy, plan, call=spec.call), quantized.transposed(wo.rounded)
     grad = fp8.product(rows, transposed, plan.group_sizes, call=spec.call, out_dtype=dy.dtype)
     return activation_grads(grad, preactivation, weights, plan, spec.activation)
-
-
-def _sorted_rows(x: jax.Array, plan: Plan, call: Call) -> QuantizedRows:
-    return fp8.quantize_rows(x, plan.row_slots, top_k=plan.slot_rows.shape[1], call=call)
-
-
-def _sorted(x: QuantizedRows, plan: Plan) -> QuantizedRows:
-    tokens = plan.row_slots // plan.slot_rows.shape[1]
-    return QuantizedRows(take(x.values, tokens), take(x.scales.T, tokens).T)

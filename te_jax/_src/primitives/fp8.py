@@ -15,18 +15,17 @@ from te_jax._src.backends.choice import Choice, Target
 from te_jax._src.backends.select import Problem
 from te_jax._src.base import quantized
 from te_jax._src.base.call import Call
+from te_jax._src.base.plan import Plan
 from te_jax._src.base.quantized import ALIGNMENT, BLOCK, FP8, QuantizedRows, QuantizedWeights
 from te_jax._src.primitives.grouped_gemm import localize, offset_and_addend, present
 from te_jax._src.primitives.partitioning import Split, Types
 from te_jax._src.primitives.primitive import Primitive
 
 
-def quantize_rows(
-    x: jax.Array, row_slots: jax.Array | None = None, *, top_k: int = 1, call: Call
-) -> QuantizedRows:
-    """Quantises x [T,K], or `x[row_slots // top_k]`, where a slot out of range gives zeros."""
-    operands = present(jax.lax.stop_gradient(x), row_slots)
-    return QuantizedRows(*quantize_rows_p(*operands, top_k=top_k, call=call))
+def quantize_rows(x: jax.Array, plan: Plan | None = None, *, call: Call) -> QuantizedRows:
+    """Quantises x [T,K]. With a `plan` it also sorts it, and the unused rows may hold anything."""
+    maps = () if plan is None else (plan.row_slots, plan.slot_rows)
+    return QuantizedRows(*quantize_rows_p(jax.lax.stop_gradient(x), *maps, call=call))
 
 
 def quantize_weights(weights: jax.Array, *, gated: bool = False, call: Call) -> QuantizedWeights:
@@ -78,7 +77,7 @@ def _split_blocks(equation: str, letters: str, k: int, **options: Any) -> Split:
     return Split(equation, letters.replace("k", "" if k % BLOCK else "k"), block=BLOCK, **options)
 
 
-def _rows_results(x: Any, row_slots: Any = None, **_: Any) -> Types:
+def _rows_results(x: Any, row_slots: Any = None, *__: Any, **_: Any) -> Types:
     m, k = (x if row_slots is None else row_slots).shape[0], x.shape[1]
     return [
         jax.ShapeDtypeStruct((m, _padded(k)), FP8),
@@ -86,10 +85,14 @@ def _rows_results(x: Any, row_slots: Any = None, **_: Any) -> Types:
     ]
 
 
-def _run_rows(
-    choice: Choice, results: Any, x: Any, row_slots: Any = None, *, top_k: int, call: Call
-) -> list[jax.Array]:
-    return list(fp8.quantize_rows(choice, QuantizedRows(*results), x, row_slots, top_k))
+def _run_rows(choice: Choice, results: Any, *operands: jax.Array, call: Call) -> list[jax.Array]:
+    return list(fp8.quantize_rows(choice, QuantizedRows(*results), *operands))
+
+
+def _split_rows(x: Any, *maps: Any, **_: Any) -> Split:
+    if maps:
+        return _split_blocks("_k,_,__->_k,K_", "k", x.shape[1])
+    return _split_blocks("mk->mk,Km", "mk", x.shape[1])
 
 
 quantize_rows_p = Primitive(
@@ -97,9 +100,7 @@ quantize_rows_p = Primitive(
     results=_rows_results,
     select=routing.select,
     run=_run_rows,
-    split=lambda x, *slots, **_: _split_blocks(
-        ("_k,m" if slots else "mk") + "->mk,Km", "mk", x.shape[1]
-    ),
+    split=_split_rows,
 )
 
 

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-namespace te_jax::routing {
+namespace te_jax {
 
 inline constexpr int kWarpSize = 32;
 inline constexpr uint32_t kAllLanes = 0xFFFFFFFF;
@@ -17,4 +17,4 @@ __device__ __forceinline__ T WarpSum(T value) {
   return value;
 }
 
-}  // namespace te_jax::routing
+}  // namespace te_jax

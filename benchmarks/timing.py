@@ -69,7 +69,7 @@ def measure(
     burst_seconds: float = 0.015,
 ) -> dict[Key, Timing]:
     """Times the candidates in turns. A run's time is the median of its rounds."""
-    estimates = {key: _estimate_seconds(candidate) for key, candidate in candidates.items()}
+    estimates = {key: _estimate_seconds(c, burst_seconds) for key, c in candidates.items()}
     slow = {key for key, seconds in estimates.items() if seconds > _SLOW_SECONDS}
     order, shuffler = list(candidates), random.Random(0)
     bursts: dict[Key, list[float]] = {key: [] for key in candidates}
@@ -87,9 +87,12 @@ def measure(
     }
 
 
-def _estimate_seconds(candidate: Candidate) -> float:
+def _estimate_seconds(candidate: Candidate, burst_seconds: float) -> float:
     candidate.burst(2)  # Loads the kernels and grows the allocator's pool.
-    return candidate.burst(2)
+    rough = candidate.burst(2)
+    # So short a burst is mostly the wait at its end, if the calls are quick.
+    calls = round(burst_seconds / rough)
+    return candidate.burst(calls) if calls > 2 else rough
 
 
 def compile_all(

@@ -2,6 +2,6 @@ load("//tests:defs.bzl", "pytest_tests")
 
 pytest_tests(
     name = "benchmarks",
-    srcs = ["grouped_gemm_test.py"],
+    srcs = glob(["*_test.py"]),
     deps = ["//benchmarks:grouped_gemm_lib"],
 )

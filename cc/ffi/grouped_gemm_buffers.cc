@@ -15,19 +15,28 @@ Status DecodeTypes(ffi::AnyBuffer lhs, ffi::AnyBuffer rhs, ffi::AnyBuffer out, D
 
 }  // namespace
 
-Status DecodeGroups(ffi::AnyBuffer sizes, ffi::AnyBuffer offset, int64_t count, int64_t rows,
-                    Groups* groups) {
+Status DecodeGroups(ffi::AnyBuffer sizes, int64_t count, int64_t rows, Groups* groups) {
   TE_RETURN_IF_ERROR(CheckBuffer(sizes, "group_sizes", ffi::S32, {kAnySize}));
-  if (offset.element_count())
-    TE_RETURN_IF_ERROR(CheckBuffer(offset, "group_offset", ffi::S32, {1}));
   TE_RETURN_IF_ERROR(CheckAtMost(sizes.element_count(), "the length of group_sizes", kMaxGroups));
   TE_RETURN_IF_ERROR(CheckAtMost(count, "the number of groups", kMaxGroups));
   TE_RETURN_IF_ERROR(CheckAtMost(rows, "the number of rows", kMaxRows));
-  groups->sizes = static_cast<const int32_t*>(sizes.untyped_data());
+  *groups = {static_cast<const int32_t*>(sizes.untyped_data()), nullptr,
+             int32_t(sizes.element_count()), int32_t(count), int32_t(rows)};
+  return Status::Ok();
+}
+
+Status DecodeGroups(ffi::AnyBuffer sizes, ffi::AnyBuffer offset, int64_t count, int64_t rows,
+                    Groups* groups) {
+  TE_RETURN_IF_ERROR(DecodeGroups(sizes, count, rows, groups));
   groups->offset = static_cast<const int32_t*>(OptionalData(offset));
-  groups->num_sizes = sizes.element_count();
-  groups->count = count;
-  groups->rows = rows;
+  return groups->offset ? CheckBuffer(offset, "group_offset", ffi::S32, {1}) : Status::Ok();
+}
+
+Status DecodeInitial(ffi::AnyBuffer initial, ffi::AnyBuffer out, bool* accumulate) {
+  *accumulate = initial.element_count() > 0;
+  if (*accumulate && initial.untyped_data() != out.untyped_data()) {
+    return Status::InvalidArgument("initial must be aliased to the result");
+  }
   return Status::Ok();
 }
 
@@ -63,10 +72,7 @@ Status DecodeWeightGrad(ffi::AnyBuffer lhs, ffi::AnyBuffer rhs, ffi::AnyBuffer s
   TE_RETURN_IF_ERROR(CheckShape(rhs, "rhs", {m, kAnySize}));
   const int64_t n = rhs.dimensions()[1];
   TE_RETURN_IF_ERROR(CheckShape(out, "the result", {kAnySize, k, n}));
-  problem->accumulate = initial.element_count() > 0;
-  if (problem->accumulate && initial.untyped_data() != out.untyped_data()) {
-    return Status::InvalidArgument("initial must be aliased to the result");
-  }
+  TE_RETURN_IF_ERROR(DecodeInitial(initial, out, &problem->accumulate));
   problem->lhs = lhs.untyped_data();
   problem->rhs = rhs.untyped_data();
   problem->out = out.untyped_data();

@@ -8,7 +8,10 @@
 // The operands that the grouped GEMM's handlers share, whatever the backend.
 namespace te_jax {
 
-// `sizes` is s32[any], `offset` is s32[1] or empty, and there are `count` local groups.
+// `sizes` is s32[any], and the first `count` groups are local.
+Status DecodeGroups(ffi::AnyBuffer sizes, int64_t count, int64_t rows, Groups* groups);
+
+// The same from `offset` on, which is s32[1] or empty.
 Status DecodeGroups(ffi::AnyBuffer sizes, ffi::AnyBuffer offset, int64_t count, int64_t rows,
                     Groups* groups);
 
@@ -18,6 +21,8 @@ Status DecodeGroupedGemm(ffi::AnyBuffer lhs, ffi::AnyBuffer rhs, ffi::AnyBuffer 
                          bool transpose_rhs, GroupedGemm* problem);
 
 // `initial` is what to add to, aliased to the result, or empty.
+Status DecodeInitial(ffi::AnyBuffer initial, ffi::AnyBuffer out, bool* accumulate);
+
 Status DecodeWeightGrad(ffi::AnyBuffer lhs, ffi::AnyBuffer rhs, ffi::AnyBuffer sizes,
                         ffi::AnyBuffer offset, ffi::AnyBuffer initial, ffi::AnyBuffer out,
                         GroupedWeightGrad* problem);

@@ -8,11 +8,11 @@
 namespace te_jax::sm90 {
 namespace {
 
-template <typename T, Split kSplit, typename Epilogue>
+template <typename T, typename Epilogue>
 Status LaunchFp8(const Epilogue& epilogue, const Groups& groups, const void* rows,
                  const void* weights, const Fp8Scales& scales, int64_t depth, const Strips& strips,
                  UnusedRows unused, const Launcher& launcher) {
-  Product<MathFp8<T, kSplit>, ProductSchedule, RowLoader<kSplit>, ColumnLoader<Weights<Major::K>>,
+  Product<MathFp8<T>, ProductSchedule, RowLoader<Split::kRows>, ColumnLoader<Weights<Major::K>>,
           Epilogue>
       product{};
   const int64_t pairs = depth / 2;
@@ -29,10 +29,9 @@ Status Launch(const Fp8GroupedGemm& problem, void* scratch, int sm_margin, cudaS
   return WithElementType(p.out_type, [&](auto element) {
     using T = decltype(element);
     StoreEpilogue<T, false> epilogue{};
-    TE_RETURN_IF_ERROR(epilogue.template Init<Split::kColumns>(p));
-    return LaunchFp8<T, Split::kColumns>(epilogue, p.groups, p.lhs, p.rhs, problem.scales, p.k,
-                                         Strips::Adjacent(p.n), UnusedRows::kZero,
-                                         {scratch, sm_margin, stream});
+    TE_RETURN_IF_ERROR(epilogue.template Init<Split::kRows>(p));
+    return LaunchFp8<T>(epilogue, p.groups, p.lhs, p.rhs, problem.scales, p.k,
+                        Strips::Adjacent(p.n), UnusedRows::kZero, {scratch, sm_margin, stream});
   });
 }
 
@@ -40,10 +39,9 @@ Status Launch(const Fp8ExpertsUp& problem, void* scratch, int sm_margin, cudaStr
   const ExpertsUp& p = problem.up;
   return WithElementType(p.type, [&](auto element) {
     using T = decltype(element);
-    // A block must see all 128 columns that share a scale, of both the gate and the up half.
-    return LaunchFp8<T, Split::kRows>(Fp8UpEpilogue<T>{p, problem.act_scales}, p.groups, p.x, p.wi,
-                                      problem.scales, p.hidden_size, StripsOf(p), UnusedRows::kSkip,
-                                      {scratch, sm_margin, stream});
+    return LaunchFp8<T>(Fp8UpEpilogue<T>{p, problem.act_scales}, p.groups, p.x, p.wi,
+                        problem.scales, p.hidden_size, StripsOf(p), UnusedRows::kSkip,
+                        {scratch, sm_margin, stream});
   });
 }
 

@@ -5,35 +5,34 @@
 #include <cstdint>
 
 #include "cc/base/fp8.h"
-#include "cuda/sm90/fp8_accumulators.cuh"
 #include "cuda/sm90/pipeline.cuh"
 
 // How one step's scales get from memory to the math threads.
 namespace te_jax::sm90 {
 
-inline constexpr int kStripsPerScale = kFp8Block / kBlockSize;
+// A math thread's: for its two rows, and for the two halves of the tile's columns.
+struct ThreadScales {
+  float2 rows;
+  float2 columns;
 
-// A block's, in shared memory.
-template <Split kSplit>
-struct StepScales {
-  using P = Patches<kSplit>;
-
-  float2 rows[P::kMaxHeight / 2];  // Rows r and r + 8 of each 16, as a math thread has them.
-  float columns[P::kStrips / kStripsPerScale];
-
-  // What a math thread multiplies its two rows of a patch by.
-  __device__ float2 Factors(int warp, int patch) const {
-    const float2 pair = rows[P::Top(warp, patch) / 2 + Lane() / 4];
-    const float column = columns[P::kDown ? 0 : patch / kStripsPerScale];
-    return {pair.x * column, pair.y * column};
+  __device__ float2 FactorsOf(int strip) const {
+    const float column = strip * kBlockSize < kFp8Block ? columns.x : columns.y;
+    return {rows.x * column, rows.y * column};
   }
 };
 
-// Copies scales with cp.async, since a group's first row is not aligned as TMA would need.
-template <Split kSplit>
-class ScaleLoader {
-  using G = Geometry<kSplit>;
+// A block's, in shared memory.
+struct StepScales {
+  static constexpr int kRows = Geometry<Split::kRows>::kMaxHeight;
 
+  float2 rows[kRows / 2];  // Rows r and r + 8 of each 16, as a math thread has them.
+  float2 columns;
+
+  __device__ ThreadScales Of(int warp) const { return {rows[warp * 8 + Lane() / 4], columns}; }
+};
+
+// Copies scales with cp.async, since a group's first row is not aligned as TMA would need.
+class ScaleLoader {
  public:
   void Init(const Fp8Scales& scales, int32_t rows, const Strips& strips) {
     scales_ = scales;
@@ -45,18 +44,17 @@ class ScaleLoader {
   }
 
   // Called by a whole warp.
-  __device__ __forceinline__ void Load(const Share& share, int step, StepScales<kSplit>& to) const {
+  __device__ __forceinline__ void Load(const Share& share, int step, StepScales& to) const {
     const int own_row = Lane() / 16 * 16 + Lane() % 2 * 8 + Lane() / 2 % 8;
     const float* own = scales_.rows + int64_t{step} * rows_ + share.rows.begin + own_row;
 #pragma unroll
-    for (int top = 0; top < G::kMaxHeight; top += kWarpSize) {
+    for (int top = 0; top < StepScales::kRows; top += kWarpSize) {
       Copy(&to.rows->x + top + Lane(), own + top, top + own_row < share.rows.size);
     }
-    const int half = G::FirstStrip(share) / kStripsPerScale + Lane();
-    const int block = share.tile.column * tile_stride_ + half * half_stride_;
+    const int block = share.tile.column * tile_stride_ + Lane() * half_stride_;
     const int64_t first = (int64_t{share.tile.group} * column_blocks_ + block) * share.Blocks();
-    Copy(to.columns + Lane(), scales_.weights + first + step,
-         Lane() < G::kStrips / kStripsPerScale && block < column_blocks_);
+    Copy(&to.columns.x + Lane(), scales_.weights + first + step,
+         Lane() < 2 && block < column_blocks_);
   }
 
  private:

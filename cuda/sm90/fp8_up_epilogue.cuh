@@ -20,13 +20,13 @@ namespace te_jax::sm90 {
 // it. Four lanes have a whole row between them, and each has the up value for its gate values.
 template <typename T>
 struct Fp8UpEpilogue {
-  using A = Fp8Accumulators<Split::kRows>;
+  using A = Fp8Accumulators;
 
   ExpertsUp problem;
   float* act_scales;
 
   __device__ __forceinline__ bool Finish(const Share& share, int warp, A& accumulators) const {
-    if (A::P::Top(warp, 0) < share.rows.size) {
+    if (warp * A::kWarpRows < share.rows.size) {
       if (problem.input_weights) Weigh(share, warp, accumulators);
       if (problem.bi) AddBias(share, accumulators);
       WithActivation(problem.activation, [&](auto activation) TE_INLINE {
@@ -63,7 +63,7 @@ struct Fp8UpEpilogue {
 
  private:
   static constexpr int kNoColumn = -1;
-  static constexpr int kPerHalf = 2 * A::kPerPatch;
+  static constexpr int kPerHalf = 2 * A::kPerStrip;
 
   // A lane's part of 128 columns of one row: of every 8 columns, a pair of T.
   static constexpr int kPairs = kFp8Block / 8;

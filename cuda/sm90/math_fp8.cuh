@@ -15,115 +15,137 @@ namespace te_jax::sm90 {
 // elements as one of 16 bits, so a stage is exactly one block of the reduction. The tensor cores
 // sum FP8 imprecisely; each block's product is therefore scaled and added in fp32.
 //
-// Rows lie on wgmma's M axis here, where a thread needs few of their scales. The products leave no
-// registers to hold chunks in, so all four have a slot, at a stage's cost.
-template <typename T, Split kSplit_>
+// Rows lie on wgmma's M axis here, where a thread needs two of their scales and not 32. The
+// products leave no registers to hold chunks in, so all four have a slot, at a stage's cost.
+template <typename T>
 struct MathFp8 {
-  static constexpr Split kSplit = kSplit_;
-  using P = Patches<kSplit>;
-  using A = Fp8Accumulators<kSplit>;
+  static constexpr Split kSplit = Split::kRows;
+  using A = Fp8Accumulators;
   static constexpr bool kScaled = true;
-  static constexpr int kHeightStep = kBlockSize;
-  static constexpr int kRowStep = kHeightStep * kTileSize / P::kMaxHeight;
+  static constexpr int kHeightStep = kBlockSize;  // A warpgroup's rows.
+  static constexpr int kRowStep = kClusterSize * kHeightStep;
   static constexpr int kStages = 3;
 
   struct Shared : SharedMemory<kStages, /*kChunkSlots=*/4> {
     // With a slot to spare, a step's scales can set out before its stage is free.
-    StepScales<kSplit> scale_slots[kStages + 1];
+    StepScales scale_slots[kStages + 1];
 
     __device__ auto& ScalesAt(uint32_t position) { return scale_slots[position % (kStages + 1)]; }
   };
 
-  ScaleLoader<kSplit> scales;
+  ScaleLoader scales;
 
-  template <typename Product>
-  __device__ __forceinline__ static void Run(const Product& product, Shared& shared, int warp) {
-    uint32_t position = 0, chunk_position = 0;
+  template <typename P>
+  __device__ __forceinline__ static void Run(const P& product, Shared& shared, int warp) {
+    Cursor at{shared, Operand<Major::K>(shared.stage_slots->blocks)};
+    A accumulators;
+    uint32_t chunk_position = 0;
+    int unsent_chunks = 0;
+    // A tile is sent once the next has its first products under way.
+    const auto send = [&]() TE_INLINE {
+      accumulators.Send<T>(unsent_chunks, shared, warp, chunk_position);
+      unsent_chunks = 0;
+    };
     ForEachTile<MathFp8>(shared, [&](const Share& share) TE_INLINE {
-      if (share.Blocks() == 0) return;
-      A accumulators{};
-      const int first_strip = P::FirstStrip(share) + P::Strip(warp, 0);
-      const bool has_work = product.strips.Exists(share.tile.column, first_strip) &&
-                            P::RowBlock(warp, 0) * kBlockSize < share.rows.size;
-      if (!has_work) {
-        Idle(share.Blocks(), shared, position);
+      if (share.Blocks() > 0 && warp / 4 * kHeightStep < share.rows.size) {
+        Mainloop(share.Blocks(), at, warp, accumulators, send);
       } else {
-        WithConstant<P::kDown ? 1 : P::kCount, P::kCount>(
-            CeilDiv(share.rows.size, kBlockSize), [&](auto patches) TE_INLINE {
-              Mainloop<patches.value>(share.Blocks(), shared, warp, position, accumulators);
-            });
+        send();
+        if (share.Blocks() == 0) return;
+        Idle(share.Blocks(), at);
       }
-      if (product.epilogue.Finish(share, warp, accumulators)) {
-        accumulators.template Send<T>(P::Chunks(share), shared, warp, chunk_position);
-      }
+      if (product.epilogue.Finish(share, warp, accumulators)) unsent_chunks = A::Chunks(share);
     });
+    send();
   }
 
  private:
+  // A position in the ring of stages, with the parts that would take a division to find.
+  struct Cursor {
+    Shared& shared;
+    Operand<Major::K> stage;
+    uint32_t position = 0, slot = 0, lap = 0;
+
+    __device__ void Advance() {
+      const bool wraps = slot == kStages - 1;
+      ++position;
+      slot = wraps ? 0 : slot + 1;
+      lap ^= wraps;
+      constexpr int kBlocks = sizeof(Stage) / sizeof(Block);
+      stage = stage.At(wraps ? (1 - kStages) * kBlocks : kBlocks, 0);
+    }
+    __device__ void WaitFull() const { Wait(shared.stages.full[slot], lap); }
+    __device__ void Release() const { ReleaseInCluster(shared.stages.empty[slot]); }
+  };
+
   // Keeps the ring moving.
-  __device__ __forceinline__ static void Idle(int steps, Shared& shared, uint32_t& position) {
-    const uint32_t end = position + steps;
+  __device__ __forceinline__ static void Idle(int steps, Cursor& at) {
 #pragma unroll 1
     do {
-      shared.stages.WaitFull(position);
+      at.WaitFull();
       cute::warpgroup_wait<0>();  // Keeps the lanes together.
-      shared.ReleaseStage(position);
-    } while (++position != end);
+      at.Release();
+      at.Advance();
+    } while (--steps);
   }
 
-  // Multiplies one tile. A warpgroup adds up each patch while its next is on the tensor cores. It
-  // cannot count on the other warpgroup to fill them meanwhile: their wgmma alternate, so the two
-  // fall into step.
-  template <int kPatches>
-  __device__ __forceinline__ static void Mainloop(int steps, Shared& shared, int warp,
-                                                  uint32_t& position, A& accumulators) {
-    // A step's last patch is still to be added when the next step's first starts.
-    constexpr int kLast = kPatches - 1, kBuffers = kPatches == 3 ? 3 : 2;
-    float products[kBuffers][A::kPerPatch] = {};
+  // Multiplies one tile. A warpgroup adds up each strip's product while the next is on the tensor
+  // cores. It cannot count on the other warpgroup to fill them meanwhile: their wgmma alternate, so
+  // the two fall into step.
+  //
+  // Each instruction among the wgmma costs about two cycles of a step's 1,024.
+  template <typename Send>
+  __device__ __forceinline__ static void Mainloop(int steps, Cursor& at, int warp, A& accumulators,
+                                                  Send send_previous_tile) {
+    constexpr int kLast = A::kStrips - 1;
+    float products[2][A::kPerStrip];
+    for (float& x : products[kLast % 2])
+      x = 0;  // Left undefined, it would be live in all the kernel.
 
-    float2 factors[kPatches] = {};
-    Operand<Major::K> stage(shared.StageAt(position).blocks);
-
-    const auto start = [&](int patch) TE_INLINE {
-      if (patch > kLast) return;
+    float2 factors[A::kStrips] = {};
+    const auto start = [&](int strip) TE_INLINE {
+      const auto rows = at.stage.At(A::kStrips + uint32_t(warp) / 4, 0);
       cute::warpgroup_arrive();
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice) {
-        WgmmaFp8(stage.At(P::kStrips + P::RowBlock(warp, patch), slice),
-                 stage.At(P::Strip(warp, patch), slice), products[patch % kBuffers], slice > 0);
+        WgmmaFp8(rows.At(0, slice), at.stage.At(strip, slice), products[strip % 2], slice > 0);
       }
       cute::warpgroup_commit_batch();
     };
-    const auto add = [&](int patch) TE_INLINE {
-      accumulators.Add(patch, products[patch % kBuffers], factors[patch]);
+    const auto add = [&](int strip) TE_INLINE {
+      accumulators.Add(strip, products[strip % 2], factors[strip]);
     };
 
-    const uint32_t begin = position, end = position + steps;
+    const uint32_t begin = at.position, end = begin + steps;
+
     cute::warpgroup_wait<0>();  // Without this, ptxas adds a wait to every step.
 #pragma unroll 1
     do {
-      shared.stages.WaitFull(position);
+      at.WaitFull();
       start(0);
-
       // The branch also keeps ptxas from moving the additions ahead of the wgmma.
-      if (kLast > 0 && position != begin) add(kLast);
+      if (at.position != begin) add(kLast);
+      const ThreadScales scales = at.shared.ScalesAt(at.position).Of(warp);
       start(1);
-#pragma unroll
-      for (int patch = 0; patch < kPatches; ++patch) {
-        factors[patch] = shared.ScalesAt(position).Factors(warp, patch);
+      if (at.position == begin) {
+        send_previous_tile();
+        accumulators.Clear();
       }
 #pragma unroll
-      for (int patch = 0; patch < kLast; ++patch) {
+      for (int strip = 0; strip <= kLast; ++strip) factors[strip] = scales.FactorsOf(strip);
+#pragma unroll
+      for (int strip = 0; strip < kLast; ++strip) {
         cute::warpgroup_wait<1>();
-        add(patch);
-        start(patch + 2);
+        add(strip);
+        if (strip + 2 <= kLast) start(strip + 2);
       }
-      stage = Operand<Major::K>(shared.StageAt(position + 1).blocks);
-      cute::warpgroup_wait<0>();  // ptxas lets no wgmma that is added up run across the loop's end.
-      shared.ReleaseStage(position);
-      if (kLast == 0) add(0);
-    } while (++position != end);
-    if (kLast > 0) add(kLast);
+      const Cursor done = at;
+      at.Advance();
+
+      cute::warpgroup_wait<0>();  // ptxas lets no product that is added run across the loop's end.
+      done.Release();
+    } while (at.position != end);
+    add(kLast);
   }
 };
 

@@ -14,7 +14,7 @@ namespace te_jax::sm90 {
 
 inline constexpr int kClusterSize = 2;
 
-// Two warpgroups, each with half of the block's columns.
+// Two warpgroups, each with half of the block's share.
 inline constexpr int kMathWarps = 8;
 
 __device__ __forceinline__ int Lane() { return threadIdx.x % kWarpSize; }
@@ -101,6 +101,11 @@ struct alignas(1024) Chunk {
   Vector rows[128][kSwizzleBytes / sizeof(Vector)];
 };
 
+// Called by each math warp. Both blocks' loaders write into a stage, so both must hear.
+__device__ __forceinline__ void ReleaseInCluster(const Barrier& empty) {
+  empty.arrive(/*cta_id=*/Lane(), Lane() < kClusterSize);
+}
+
 template <int kStages, int kChunkSlots>
 struct SharedMemory {
   static constexpr int kTileSlots = 4;
@@ -117,10 +122,7 @@ struct SharedMemory {
   __device__ Chunk& ChunkAt(uint32_t position) { return chunk_slots[chunks.Index(position)]; }
   __device__ Tile& TileAt(uint32_t position) { return tile_slots[tiles.Index(position)]; }
 
-  // Called by each math warp. Both blocks' loaders write into a stage, so both must hear.
-  __device__ void ReleaseStage(uint32_t position) {
-    stages.Empty(position).arrive(/*cta_id=*/Lane(), Lane() < kClusterSize);
-  }
+  __device__ void ReleaseStage(uint32_t position) { ReleaseInCluster(stages.Empty(position)); }
 };
 
 // Arrives once for the warp, after all its lanes' accesses.

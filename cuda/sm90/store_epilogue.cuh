@@ -158,12 +158,16 @@ struct StoreEpilogue {
   __device__ void WriteZeros(const Share& share, int thread) const {
     constexpr int kPerVector = sizeof(Vector) / sizeof(Out);
     constexpr int kRowVectors = G::kStrips * kBlockSize / kPerVector;
-    static_assert(kThreads % kRowVectors == 0);
-    const int column = G::FirstStrip(share) * kBlockSize + thread % kRowVectors * kPerVector;
-    if (column >= ColumnsLeft(share)) return;
-    Out* top = Corner<Out>(share) + column;
-    for (int row = thread / kRowVectors; row < share.rows.size; row += kThreads / kRowVectors) {
-      *reinterpret_cast<Vector*>(top + int64_t{row} * columns) = Vector{};
+    constexpr int kAcross = Min(kThreads, kRowVectors);
+    static_assert(kThreads % kAcross == 0 && kRowVectors % kAcross == 0);
+#pragma unroll
+    for (int left = 0; left < kRowVectors; left += kAcross) {
+      const int column = G::FirstStrip(share) * kBlockSize + (left + thread % kAcross) * kPerVector;
+      if (column >= ColumnsLeft(share)) return;
+      Out* top = Corner<Out>(share) + column;
+      for (int row = thread / kAcross; row < share.rows.size; row += kThreads / kAcross) {
+        *reinterpret_cast<Vector*>(top + int64_t{row} * columns) = Vector{};
+      }
     }
   }
 };

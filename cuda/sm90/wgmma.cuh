@@ -30,9 +30,10 @@ class Operand {
 
   // The operand from block `block` and slice `slice` on.
   __device__ Operand At(int block, int slice) const {
-    constexpr uint32_t kSliceBytes = kSliceSize * (kMajor == Major::K ? 2 : kSwizzleBytes);
+    constexpr int kBlockBytes = sizeof(Block);
+    constexpr int kSliceBytes = kSliceSize * (kMajor == Major::K ? 2 : kSwizzleBytes);
     Operand moved = *this;
-    moved.low_ += (block * sizeof(Block) + slice * kSliceBytes) >> 4;
+    moved.low_ += block * (kBlockBytes >> 4) + slice * (kSliceBytes >> 4);
     return moved;
   }
 

@@ -86,6 +86,8 @@ def test_empty_shapes(case):
 @pytest.mark.gpu
 @each(
     many_tiles=FP8(9000, 400, 1416, uneven(8900, 24), bias=True),
+    one_step_tiles=FP8(30000, 128, 520, uneven(20000, 150), out_dtype="float32"),
+    short_and_unused=FP8(30000, 256, 520, uneven(20000, 150)),
     deep=FP8(700, 4096, 264, (3, 0, 650), "float16"),
     decode=FP8(64, 1024, 768, uneven(64, 16)),
 )

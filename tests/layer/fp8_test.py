@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import te_jax as te
+from te_jax._src.base.activations import BUILT_IN, activate
 from te_jax._src.base.call import Call
 from te_jax._src.ops import expert_passes
 from te_jax._src.primitives.fp8 import quantize_rows
@@ -69,10 +70,30 @@ def test_matches_float64(case, backend):
 @each(
     long_reduction=Fp8(tokens=3001, num_experts=12, hidden_size=1096, expert_size=256),
     wide_experts=Fp8(tokens=3001, num_experts=12, expert_size=656, activation="geglu", bias=True),
+    wide_ungated=Fp8(tokens=3001, expert_size=400, activation="squared_relu", weight_input=True),
+    relu=Fp8(tokens=700, expert_size=272, activation="relu", bias=True),
     decode=Fp8(tokens=16, top_k=8, num_experts=64, hidden_size=1024, expert_size=256),
 )
 def test_many_tiles(case, fused_backend):
     check(case, fused_backend)
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("activation", BUILT_IN)
+def test_the_fused_stage_agrees_with_separate_steps(activation, fused_backend):
+    case = Fp8(tokens=700, expert_size=272, activation=activation)
+    x, ids, weights, params, dy = case.operands()
+
+    def serve(activation):
+        stored = jax.jit(quantized, static_argnums=1)(params, case.activation in oracle.GATED)
+        return jax.jit(functools.partial(te.experts, activation=activation))(
+            x, ids, weights, stored
+        )
+
+    fused = serve(activation)
+    # Training also stores the pre-activations.
+    np.testing.assert_array_equal(fused, case.run(x, ids, weights, params, dy)["y"])
+    assert relative_error(fused, serve(functools.partial(activate, activation))) < 0.005
 
 
 def test_weights_quantised_beforehand_give_the_same_bits_and_no_gradient(backend):

@@ -1,4 +1,5 @@
 #include "cc/base/scratch.h"
+#include "cc/ffi/grouped_gemm_buffers.h"
 #include "cc/ffi/registry.h"
 #include "cc/ffi/sm90/support.h"
 
@@ -67,10 +68,7 @@ Status WeightGrad(AnyBuffer lhs, AnyBuffer rhs, AnyBuffer sizes, AnyBuffer slots
   p.n = rhs.dimensions()[1];
   TE_RETURN_IF_ERROR(
       CheckBuffer(*out, "the result", lhs.element_type(), {sorted.experts(), p.k, p.n}));
-  p.accumulate = initial.element_count() > 0;
-  if (p.accumulate && initial.untyped_data() != p.out) {
-    return Status::InvalidArgument("initial must be aliased to the result");
-  }
+  TE_RETURN_IF_ERROR(DecodeInitial(initial, *out, &p.accumulate));
   problem.gather_lhs = gather_lhs;
   TE_RETURN_IF_ERROR(
       sorted.Decode((gather_lhs ? lhs : rhs).dimensions()[0], &p.groups, &problem.row_slots));

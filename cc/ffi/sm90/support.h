@@ -6,6 +6,7 @@
 #include <initializer_list>
 
 #include "cc/ffi/buffers.h"
+#include "cc/ffi/grouped_gemm_buffers.h"
 #include "cuda/sm90/experts.h"
 #include "cuda/sm90/fp8.h"
 
@@ -29,12 +30,7 @@ struct Sorted {
     if (top_k < 1) return Status::InvalidArgument("top_k must be positive");
     TE_RETURN_IF_ERROR(CheckAtMost(tokens * top_k, "the number of slots", kMaxRows));
     *row_slots = {static_cast<const int32_t*>(slots.untyped_data()), top_k, int32_t(tokens)};
-    TE_RETURN_IF_ERROR(CheckBuffer(sizes, "group_sizes", ffi::S32, {kAnySize}));
-    TE_RETURN_IF_ERROR(CheckAtMost(experts(), "the number of experts", kMaxGroups));
-    TE_RETURN_IF_ERROR(CheckAtMost(rows(), "the number of rows", kMaxRows));
-    *groups = {static_cast<const int32_t*>(sizes.untyped_data()), nullptr, int32_t(experts()),
-               int32_t(experts()), int32_t(rows())};
-    return Status::Ok();
+    return DecodeGroups(sizes, experts(), rows(), groups);
   }
 };
 

@@ -93,15 +93,14 @@ struct MathFp8 {
   // cores. It cannot count on the other warpgroup to fill them meanwhile: their wgmma alternate, so
   // the two fall into step.
   //
-  // Each instruction among the wgmma costs about two cycles of a step's 1,024.
+  // Measure after any change: a dozen more instructions among the wgmma cost about 2%.
   template <typename Send>
   __device__ __forceinline__ static void Mainloop(int steps, Cursor& at, int warp, A& accumulators,
                                                   Send send_previous_tile) {
     constexpr int kLast = A::kStrips - 1;
     float products[2][A::kPerStrip];
-    for (float& x : products[kLast % 2])
-      x = 0;  // Left undefined, it would be live in all the kernel.
-
+    // Left undefined, these would take up their registers throughout the kernel.
+    for (float& x : products[kLast % 2]) x = 0;
     float2 factors[A::kStrips] = {};
     const auto start = [&](int strip) TE_INLINE {
       const auto rows = at.stage.At(A::kStrips + uint32_t(warp) / 4, 0);
@@ -117,13 +116,12 @@ struct MathFp8 {
     };
 
     const uint32_t begin = at.position, end = begin + steps;
-
     cute::warpgroup_wait<0>();  // Without this, ptxas adds a wait to every step.
 #pragma unroll 1
     do {
       at.WaitFull();
       start(0);
-      // The branch also keeps ptxas from moving the additions ahead of the wgmma.
+      // The step before left its last strip. The branch keeps ptxas from adding it sooner.
       if (at.position != begin) add(kLast);
       const ThreadScales scales = at.shared.ScalesAt(at.position).Of(warp);
       start(1);
@@ -141,8 +139,8 @@ struct MathFp8 {
       }
       const Cursor done = at;
       at.Advance();
-
-      cute::warpgroup_wait<0>();  // ptxas lets no product that is added run across the loop's end.
+      // ptxas would serialise every wgmma if one ran on across the end of the loop.
+      cute::warpgroup_wait<0>();
       done.Release();
     } while (at.position != end);
     add(kLast);

@@ -53,8 +53,9 @@ def check(case):
     actual, expected = case.run(*operands), fp8_answers(case, *operands)
     assert actual["y"].dtype == (case.out_dtype or case.dtype)
     assert_close(actual, expected, tolerance=SAME_MATHS)
+    # Whole rows, since among millions of sums a single one can cancel exactly by chance.
     for name in ("y", "dx", "dw"):
-        assert not actual[name][expected[name] == 0].any(), name
+        assert not actual[name][~expected[name].any(-1)].any(), name
     return operands, actual
 
 

@@ -71,7 +71,7 @@ def test_matches_float64(case, backend):
     long_reduction=Fp8(tokens=3001, num_experts=12, hidden_size=1096, expert_size=256),
     wide_experts=Fp8(tokens=3001, num_experts=12, expert_size=656, activation="geglu", bias=True),
     wide_ungated=Fp8(tokens=3001, expert_size=400, activation="squared_relu", weight_input=True),
-    relu=Fp8(tokens=700, expert_size=272, activation="relu", bias=True),
+    ungated_with_bias=Fp8(tokens=700, expert_size=272, activation="gelu", bias=True),
     decode=Fp8(tokens=16, top_k=8, num_experts=64, hidden_size=1024, expert_size=256),
 )
 def test_many_tiles(case, fused_backend):

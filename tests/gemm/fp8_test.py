@@ -53,9 +53,8 @@ def check(case):
     actual, expected = case.run(*operands), fp8_answers(case, *operands)
     assert actual["y"].dtype == (case.out_dtype or case.dtype)
     assert_close(actual, expected, tolerance=SAME_MATHS)
-    # Whole rows, since among millions of sums a single one can cancel exactly by chance.
     for name in ("y", "dx", "dw"):
-        assert not actual[name][~expected[name].any(-1)].any(), name
+        assert not actual[name][expected[name] == 0].any(), name
     return operands, actual
 
 
@@ -87,13 +86,24 @@ def test_empty_shapes(case):
 @pytest.mark.gpu
 @each(
     many_tiles=FP8(9000, 400, 1416, uneven(8900, 24), bias=True),
-    one_step_tiles=FP8(30000, 128, 520, uneven(20000, 150), out_dtype="float32"),
     short_and_unused=FP8(30000, 256, 520, uneven(20000, 150)),
     deep=FP8(700, 4096, 264, (3, 0, 650), "float16"),
     decode=FP8(64, 1024, 768, uneven(64, 16)),
 )
 def test_model_sized_problems(case):
     check(case)
+
+
+@pytest.mark.gpu
+def test_tiles_of_one_step():
+    case = FP8(30000, 128, 520, uneven(20000, 150), out_dtype="float32")
+    operands = case.operands(integers=False)
+    actual, expected = case.run(*operands), fp8_answers(case, *operands)
+    assert actual["y"].dtype == case.out_dtype
+    assert_close(actual, expected, tolerance=SAME_MATHS)
+    # Whole rows, unlike `check`: one of these ten million short sums cancels exactly by chance.
+    for name in ("y", "dx", "dw"):
+        assert not actual[name][~expected[name].any(-1)].any(), name
 
 
 def test_the_error_on_normal_data_is_a_few_percent(gemm_backend):

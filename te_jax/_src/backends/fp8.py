@@ -59,12 +59,13 @@ def quantize_rows(
     rows = QuantizedRows(values.reshape(len(x), kb * BLOCK)[:, :padded_k], scales.T)
     if row_slots is None or slot_rows is None:
         return rows
-    return take_rows(rows, row_slots // slot_rows.shape[1])
+    return sort_rows(rows, row_slots, slot_rows)
 
 
-def take_rows(rows: QuantizedRows, indices: jax.Array) -> QuantizedRows:
-    """Zeros where an index is out of range."""
-    return QuantizedRows(take(rows.values, indices), take(rows.scales.T, indices).T)
+def sort_rows(rows: QuantizedRows, row_slots: jax.Array, slot_rows: jax.Array) -> QuantizedRows:
+    """Each sorted row's token, given a plan's two maps, and zeros in the unused rows."""
+    tokens = row_slots // slot_rows.shape[1]
+    return QuantizedRows(take(rows.values, tokens), take(rows.scales.T, tokens).T)
 
 
 def quantize_weights(

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from te_jax._src.backends.fp8 import take_rows
+from te_jax._src.backends.fp8 import sort_rows
 from te_jax._src.base import quantized
 from te_jax._src.base.activations import activate
 from te_jax._src.base.call import Call
@@ -61,7 +61,7 @@ def forward(
     if quantized_x is None:
         rows = fp8.quantize_rows(x, plan, call=call)
     else:
-        rows = take_rows(quantized_x, plan.row_slots // plan.slot_rows.shape[1])
+        rows = sort_rows(quantized_x, plan.row_slots, plan.slot_rows)
     options: dict[str, Any] = {"dtype": x.dtype, "keep_preactivation": keep_preactivation}
     act, kept = experts_fp8.up(
         rows, params.wi.rounded, params.bi, input_weights, plan, spec, **options

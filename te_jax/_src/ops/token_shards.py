@@ -11,8 +11,7 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec
 
-from te_jax._src.primitives.partitioning import axes_of
-from te_jax._src.primitives.primitive import mesh_of
+from te_jax._src.base.meshes import axes_of, mesh_of
 
 Axes = tuple[Hashable, ...]
 # (x, per_token, shared, token axes) -> (y like x, what is the same on all devices)

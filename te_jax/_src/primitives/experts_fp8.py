@@ -17,14 +17,7 @@ from te_jax._src.base import versions
 from te_jax._src.base.activations import BUILT_IN, ActivationName, activate
 from te_jax._src.base.call import Call
 from te_jax._src.base.plan import Plan
-from te_jax._src.base.quantized import (
-    ALIGNMENT,
-    BLOCK,
-    FP8,
-    QuantizedRows,
-    QuantizedWeights,
-    num_blocks,
-)
+from te_jax._src.base.quantized import ALIGNMENT, BLOCK, QuantizedRows, QuantizedWeights
 from te_jax._src.primitives import fp8
 from te_jax._src.primitives.experts import ExpertsSpec, drop_unused_preactivation
 from te_jax._src.primitives.partitioning import Types
@@ -68,12 +61,8 @@ def up(
 
 def _results(*operands: Any, stage: _Up, keep_preactivation: bool, call: Call) -> Types:
     rows, wi = operands[0].shape[0], operands[2]
-    size = stage.expert_size(wi)
-    return [
-        jax.ShapeDtypeStruct((rows, size + -size % ALIGNMENT), FP8),
-        jax.ShapeDtypeStruct((num_blocks(size), rows), np.float32),
-        jax.ShapeDtypeStruct((rows, wi.shape[1]), stage.dtype),
-    ][: 2 + keep_preactivation]
+    preactivation = jax.ShapeDtypeStruct((rows, wi.shape[1]), stage.dtype)
+    return [*fp8.row_types(rows, stage.expert_size(wi)), preactivation][: 2 + keep_preactivation]
 
 
 def _select(target: Target, *operands: Any, stage: _Up, call: Call, **_: Any) -> Choice:

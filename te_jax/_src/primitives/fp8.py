@@ -77,12 +77,16 @@ def _split_blocks(equation: str, letters: str, k: int, **options: Any) -> Split:
     return Split(equation, letters.replace("k", "" if k % BLOCK else "k"), block=BLOCK, **options)
 
 
-def _rows_results(x: Any, row_slots: Any = None, *__: Any, **_: Any) -> Types:
-    m, k = (x if row_slots is None else row_slots).shape[0], x.shape[1]
+def row_types(m: int, k: int) -> Types:
+    """The types of the values and the scales of a quantised [M,K]."""
     return [
         jax.ShapeDtypeStruct((m, _padded(k)), FP8),
         jax.ShapeDtypeStruct((quantized.num_blocks(k), m), np.float32),
     ]
+
+
+def _rows_results(x: Any, row_slots: Any = None, *__: Any, **_: Any) -> Types:
+    return row_types((x if row_slots is None else row_slots).shape[0], x.shape[1])
 
 
 def _run_rows(choice: Choice, results: Any, *operands: jax.Array, call: Call) -> list[jax.Array]:

@@ -4,6 +4,11 @@ load("//cuda:defs.bzl", "NEEDS_CUDA")
 package(default_visibility = ["//tests:__subpackages__"])
 
 py_library(
+    name = "tables",
+    srcs = ["tables.py"],
+)
+
+py_library(
     name = "timing",
     srcs = ["timing.py"],
     deps = ["//te_jax"],
@@ -13,6 +18,7 @@ py_library(
     name = "grouped_gemm_lib",
     srcs = glob(["gemm_*.py"]) + ["grouped_gemm.py"],
     deps = [
+        ":tables",
         ":timing",
         "//te_jax",
         "//third_party/pypi:matplotlib",
@@ -30,6 +36,7 @@ py_library(
     name = "moe_layer_lib",
     srcs = glob(["moe_*.py"]),
     deps = [
+        ":tables",
         ":timing",
         "//te_jax",
     ],
@@ -45,6 +52,7 @@ py_binary(
     name = "ep_pack",
     srcs = ["ep_pack.py"],
     deps = [
+        ":tables",
         ":timing",
         "//te_jax",
     ],
@@ -58,6 +66,7 @@ py_library(
     ],
     target_compatible_with = NEEDS_CUDA,
     deps = [
+        ":tables",
         ":timing",
         "//te_jax",
         "//third_party/pypi:gpu_compiler",

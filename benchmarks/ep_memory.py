@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
 import te_jax as te
-from benchmarks import timing, virtual_h100
+from benchmarks import tables, timing, virtual_h100
 
 TOKENS = 4096
 CONFIG = te.MoEConfig(
@@ -58,12 +58,12 @@ def main() -> None:
         "Padded, MiB (FP8)",
         *(f"{mode}, GiB" for mode in MODES),
     ]
-    print("| " + " | ".join(columns) + " |\n" + "|---" * len(columns) + "|")
+    print(tables.head(*columns))
     bf16, fp8 = 2 * CONFIG.hidden_size / 2**20, (1 + 4 / 128) * CONFIG.hidden_size / 2**20
     for ranks in 8, 16, 32, 64, 128, 256:
         cells = [f"{rows * bf16:.0f} ({rows * fp8:.0f})" for rows in wire_rows(ranks)]
         cells += [f"{temporaries(ranks, mode) / 2**30:.1f}" for mode in MODES.values()]
-        print("| " + " | ".join([str(ranks), *cells]) + " |", flush=True)
+        print(tables.row(ranks, *cells), flush=True)
 
 
 if __name__ == "__main__":

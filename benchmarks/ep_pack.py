@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import timing
+from benchmarks import tables, timing
 from te_jax._src.backends.ep_kernels import Kernels
 from te_jax._src.backends.ep_layout import Layout
 
@@ -64,7 +64,7 @@ def main() -> None:
 
     print(timing.environment())
     columns = ["Ranks", "Rows a token", "Pack, TB/s", "Unpack, TB/s", "Copy, TB/s", "Plan, µs"]
-    print("| " + " | ".join(columns) + " |\n" + "|---" * len(columns) + "|")
+    print(tables.head(*columns))
     for ranks in args.ranks:
         layout = Layout(
             axis_name="ep",
@@ -75,7 +75,7 @@ def main() -> None:
             capacity=2 * args.tokens * args.top_k,
             drops=False,
         )
-        print("| " + " | ".join(measure(layout, args.hidden_size)) + " |", flush=True)
+        print(tables.row(*measure(layout, args.hidden_size)), flush=True)
 
 
 if __name__ == "__main__":

@@ -4,11 +4,12 @@ import dataclasses
 import json
 import pathlib
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import jax.numpy as jnp
 import numpy as np
 
+from benchmarks import tables
 from benchmarks.gemm_cases import PRODUCTS, SUITES, VALUE_AND_GRAD, Case
 from benchmarks.gemm_peers import BASELINE
 from benchmarks.timing import Timing
@@ -65,21 +66,17 @@ def _format_ratio(ratio: float) -> str:
     return f"{ratio:.2f}" if ratio >= 0.1 else f"{ratio:.2g}"
 
 
-def _row(cells: Iterable[object]) -> str:
-    return "| " + " | ".join(map(str, cells)) + " |"
-
-
 def table_head(suite: str, peers: Sequence[str]) -> str:
     unit = SUITES[suite].unit
     note = "of the weights that have rows" if unit == "TB/s" else "(speed relative to dense)"
     titles = ["Case", "M", "K", "N", "G", "Task", *peers]
-    return f"\n## {suite}\n\n{unit} {note}\n\n{_row(titles)}\n{'|---' * len(titles)}|"
+    return f"\n## {suite}\n\n{unit} {note}\n\n{tables.head(*titles)}"
 
 
 def table_row(result: Result, peers: Sequence[str]) -> str:
     case = result.cell.case
     shape = [case.name, case.m, case.k, case.n, case.groups, result.cell.task]
-    return _row([*shape, *map(result.describe, peers)])
+    return tables.row(*shape, *map(result.describe, peers))
 
 
 def table_foot(results: Sequence[Result], peers: Sequence[str]) -> str:
@@ -92,7 +89,7 @@ def table_foot(results: Sequence[Result], peers: Sequence[str]) -> str:
             else "n/a"
             for peer in peers
         ]
-        return _row(["Geometric mean", "", "", "", "", task, *means])
+        return tables.row("Geometric mean", "", "", "", "", task, *means)
 
     lines = []
     tasks = list(dict.fromkeys(result.cell.task for result in results))

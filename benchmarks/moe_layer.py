@@ -18,7 +18,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks import moe_cases, moe_torch, timing
+from benchmarks import moe_cases, moe_torch, tables, timing
 from benchmarks.moe_cases import CASES, FORWARD, TRAINING, Case
 from benchmarks.timing import Candidate
 
@@ -34,12 +34,8 @@ _PROFILED_CALLS = 5
 _TOLERANCES = {OURS: 0.03, SONIC: 0.03, OURS_FP8: 0.12}
 
 
-def _row(*cells: object) -> str:
-    return "| " + " | ".join(map(str, cells)) + " |"
-
-
 def _head(title: str, *columns: str) -> str:
-    return f"\n## {title}\n\n{_row(*columns)}\n{'|---' * len(columns)}|"
+    return f"\n## {title}\n\n{tables.head(*columns)}"
 
 
 def _teraflops(case: Case, task: str, time: timing.Timing) -> str:
@@ -154,7 +150,7 @@ class Benchmark:
                 for i, peer in enumerate(peers[1:], 1):
                     rates[i] += f" ({times[peer].speed_relative_to(times[DENSE]):.2f})"
                 saved = moe_cases.saved_bytes(case, operands) if task == TRAINING else 0
-                yield _row(*dataclasses.astuple(case), task, *rates, f"{saved / _MIB:.0f}")
+                yield tables.row(*dataclasses.astuple(case), task, *rates, f"{saved / _MIB:.0f}")
                 self._profile(f"{case.name}, {task}", candidates[OURS])
 
     def decode(self) -> Iterator[str]:
@@ -166,7 +162,9 @@ class Benchmark:
             candidate = Candidate(self._programs[case, "decode"], (operands,))
             seconds = self._measure({OURS: candidate})[OURS].seconds / _DECODE_STEPS
             rate = used * case.weights_per_expert * operands.x.dtype.itemsize / seconds / 1e12
-            yield _row(case.name, tokens, f"{used:.1f}", f"{seconds * 1e6:.1f}", f"{rate:.3g}")
+            yield tables.row(
+                case.name, tokens, f"{used:.1f}", f"{seconds * 1e6:.1f}", f"{rate:.3g}"
+            )
             self._profile(f"{case.name}, decode of {tokens}", candidate, _DECODE_STEPS)
 
     def scaling(self) -> Iterator[str]:
@@ -179,9 +177,9 @@ class Benchmark:
         for case, time in self._measure(candidates).items():
             memory = self._programs[case, TRAINING, OURS].memory_analysis().temp_size_in_bytes
             figures.append((time.seconds * 1e3, memory / _MIB))
-            yield _row(case.name, case.tokens, *(f"{figure:.2f}" for figure in figures[-1]))
+            yield tables.row(case.name, case.tokens, *(f"{figure:.2f}" for figure in figures[-1]))
         growth = (f"{large / small:.2f}" for small, large in zip(*figures, strict=True))
-        yield _row("growth", _SCALING, *growth)
+        yield tables.row("growth", _SCALING, *growth)
 
     def fp8(self) -> Iterator[str]:
         title = "Forward, with weights quantised beforehand"
@@ -193,7 +191,9 @@ class Benchmark:
             fp8 = self._checked(case, OURS_FP8, fp8, operands)
             times = self._measure({OURS: self._ours(case, FORWARD, operands), OURS_FP8: fp8})
             rates = (_teraflops(case, FORWARD, times[name]) for name in (OURS, OURS_FP8))
-            yield _row(case.name, *rates, f"{times[OURS_FP8].speed_relative_to(times[OURS]):.2f}")
+            yield tables.row(
+                case.name, *rates, f"{times[OURS_FP8].speed_relative_to(times[OURS]):.2f}"
+            )
             self._profile(f"{case.name}, FP8", fp8)
 
     def _profile(self, title: str, candidate: Candidate, layers: int = 1) -> None:
@@ -203,7 +203,9 @@ class Benchmark:
         calls = _PROFILED_CALLS * layers
         for kernel, times in _kernel_times(candidate).items():
             launches, microseconds = len(times) / calls, sum(times) / calls / 1e3
-            self._profiles.append(_row(f"`{kernel}`", f"{launches:.3g}", f"{microseconds:.1f}"))
+            self._profiles.append(
+                tables.row(f"`{kernel}`", f"{launches:.3g}", f"{microseconds:.1f}")
+            )
 
     def profiles(self) -> Iterable[str]:
         return self._profiles

@@ -60,7 +60,7 @@ def _cuda_objects_impl(ctx):
             inputs = depset([source], transitive = [inputs]),
             mnemonic = "Nvcc",
             outputs = [output],
-            progress_message = "Compiling %{input} with nvcc",
+            progress_message = "Compiling %s with nvcc" % source.short_path,
             toolchain = _CC_TOOLCHAIN,
         )
         objects.append(output)
@@ -84,7 +84,7 @@ def cuda_library(name, srcs = [], hdrs = [], deps = [], archs = PORTABLE_ARCHS, 
     """A cc_library whose .cu sources nvcc compiles.
 
     Args:
-      name: The library's name.
+      name: The library's name. `NAME_objects` is what nvcc made of it.
       srcs: .cu files for nvcc, .cc files for the host compiler, and private headers.
       hdrs: Public headers.
       deps: cc_library and cuda_library targets. The CUDA runtime is implied.
@@ -105,7 +105,7 @@ def cuda_library(name, srcs = [], hdrs = [], deps = [], archs = PORTABLE_ARCHS, 
             copts = copts,
             target_compatible_with = NEEDS_CUDA,
             testonly = kwargs.get("testonly"),
-            visibility = ["//visibility:private"],
+            visibility = [":__subpackages__"],
             deps = deps,
         )
     cc_library(

@@ -1,4 +1,4 @@
-load("//tools:cc.bzl", "cc_library")
+load("//tools:cc.bzl", "cc_library", "cc_test")
 
 cc_library(
     name = "base",
@@ -7,4 +7,16 @@ cc_library(
         "//cc:__subpackages__",
         "//cuda:__subpackages__",
     ],
+)
+
+cc_test(
+    name = "activations_test",
+    srcs = ["activations_test.cc"],
+    deps = [":base"],
+)
+
+cc_test(
+    name = "scores_test",
+    srcs = ["scores_test.cc"],
+    deps = [":base"],
 )

@@ -4,7 +4,8 @@
 
 #include "cc/base/host_device.h"
 
-// Expert parallelism's problems, and the arithmetic of its plan, which the CPU and the GPU share.
+// Expert parallelism's problems, and the arithmetic of its itinerary, which the CPU and the GPU
+// share.
 //
 // A token travels once to each rank that owns one of its experts. The rows for one rank form a
 // segment of the sender's buffer, in token order, and land as a segment of the receiver's.
@@ -56,9 +57,9 @@ struct Segments {
   TE_HOST_DEVICE int32_t& peer_offset(int32_t peer) const { return tables[2 * ranks + peer]; }
 };
 
-// Lays out both directions of the exchange from everyone's loads. Run PlanReceiver for every rank,
-// then PlanSender for every rank, then PlaceToken for every token and rank.
-struct Plan {
+// Lays out both directions of the exchange from everyone's loads. Run LayOutReceiver for every
+// rank, then LayOutSender for every rank, then PlaceToken for every token and rank.
+struct Itinerary {
   Slots slots;
   const Load* loads;    // [sender, receiver]
   const int32_t* rank;  // This rank
@@ -90,7 +91,7 @@ struct Plan {
     return room;
   }
 
-  TE_HOST_DEVICE void PlanReceiver(int32_t receiver) const {
+  TE_HOST_DEVICE void LayOutReceiver(int32_t receiver) const {
     const int32_t me = Me();
     int32_t offset = 0;
     int32_t routed = 0;
@@ -114,7 +115,7 @@ struct Plan {
     if (receiver == me) *needed = routed;
   }
 
-  TE_HOST_DEVICE void PlanSender(int32_t sender) const {
+  TE_HOST_DEVICE void LayOutSender(int32_t sender) const {
     const int32_t me = Me();
     int32_t offset = 0;
     for (int32_t receiver = 0; receiver < slots.ranks; ++receiver) {

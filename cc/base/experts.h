@@ -2,9 +2,11 @@
 
 #include <cstdint>
 
+#include "cc/base/activations.h"
 #include "cc/base/dtype.h"
-#include "cc/base/grouped_gemm.h"
+#include "cc/base/gemm.h"
 #include "cc/base/groups.h"
+#include "cc/base/halves.h"
 #include "cc/base/host_device.h"
 
 namespace te_jax {
@@ -12,12 +14,6 @@ namespace te_jax {
 // The fused stages of the experts. They work on R = `groups.rows` rows sorted by expert, and read
 // each row's token in place. Rows past the last group are neither read nor written.
 // W is 2F for a gated activation (the gate half, then the up half) and F otherwise.
-
-enum class Activation : int32_t { kSwiGlu, kGeGlu, kClampedSwiGlu, kGelu, kRelu, kSquaredRelu };
-
-TE_HOST_DEVICE constexpr bool IsGated(Activation activation) {
-  return activation <= Activation::kClampedSwiGlu;
-}
 
 // Which token each sorted row stands for. Slots out of range are clamped.
 struct RowSlots {
@@ -32,8 +28,8 @@ struct RowSlots {
 // pre = input_weight * (x[token] @ wi[e]) + bi[e], and act = activation(pre).
 struct ExpertsUp {
   const void* x;               // [T, H]
-  const void* wi;              // [E, H, W]
-  const void* bi;              // [E, W], or null
+  Halves wi;                   // [E, H, F] each, in runs of F
+  Halves bi;                   // [E, F] each, in runs of F, or null
   const float* input_weights;  // [T, top_k], or null for ones
   void* act;                   // [R, F]
   void* pre;                   // [R, W], or null if not wanted
@@ -46,7 +42,7 @@ struct ExpertsUp {
 };
 
 // How many columns of F each partial sum of a routing weight's gradient covers.
-inline constexpr int kWeightGradientColumns = 128;
+inline constexpr int kColumnsPerPart = 128;
 
 // With g = dy[token] @ wo[e]^T and a = activation(pre): the gradient of `pre` for weight * g, the
 // rows weight * a that wo's gradient needs, and partial sums of the weight's gradient <g, a>.
@@ -57,7 +53,7 @@ struct ExpertsDownGrad {
   const float* weights;  // [T, top_k], or null for ones
   void* dpre;            // [R, W]
   void* weighted_act;    // [R, F]
-  float* dweight_parts;  // [ceil(F / kWeightGradientColumns), R]
+  float* dweight_parts;  // [ceil(F / kColumnsPerPart), R]
   Groups groups;
   RowSlots row_slots;
   int64_t hidden_size;
@@ -66,11 +62,28 @@ struct ExpertsDownGrad {
   Activation activation;
 };
 
+// The W of an ExpertsUp or an ExpertsDownGrad.
+template <typename Problem>
+int64_t WidthOf(const Problem& problem) {
+  return problem.activation.Halves() * problem.expert_size;
+}
+
+// The sorted rows' gradient with a separate gate: dpre[:, :F] @ gate[e]^T + dpre[:, F:] @ up[e]^T,
+// rounded once. `product` is the gate's term, with K = F, but its `lhs` is all of dpre [R, 2F]. As
+// in any GroupedGemm, rows past the last group are zero.
+struct ExpertsInputGrad {
+  GroupedGemm product;
+  const void* up;  // [E, H, F]
+};
+
 // A weight gradient, one of whose operands has a row for each token and is read through the slots.
 struct ExpertsWeightGrad {
   GroupedWeightGrad product;
   RowSlots row_slots;
   bool gather_lhs;
+  // Null, or with `gather_lhs` a second result like `product.out`. The right operand is then
+  // [R, 2N], and this is the gradient for its second half.
+  void* out_up;
 };
 
 }  // namespace te_jax

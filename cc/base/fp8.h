@@ -3,16 +3,26 @@
 #include <cstdint>
 
 #include "cc/base/experts.h"
-#include "cc/base/grouped_gemm.h"
+#include "cc/base/gemm.h"
+#include "cc/base/halves.h"
 #include "cc/base/host_device.h"
 
 namespace te_jax {
 
 // Block-scaled e4m3: an element stands for its value times its block's scale. A block is 128
-// elements along the reduction, of one row of activations or of 128 columns of weights.
+// elements along the reduction, of one row of activations or of 128 columns of a matrix.
 inline constexpr int kFp8Block = 128;
 // The reduction is contiguous, and padded with zeros to a multiple of this for TMA.
 inline constexpr int kFp8Alignment = 16;
+
+// How many blocks, and so scales, cover `extent` elements.
+TE_HOST_DEVICE constexpr int64_t Fp8Blocks(int64_t extent) {
+  return CeilDiv<int64_t>(extent, kFp8Block);
+}
+
+TE_HOST_DEVICE constexpr int64_t Fp8Padded(int64_t extent) {
+  return RoundUp<int64_t>(extent, kFp8Alignment);
+}
 
 // The scale that takes a block's largest magnitude to e4m3's. It stays invertible for a block of
 // zeros, and NaN passes through.
@@ -22,8 +32,8 @@ TE_HOST_DEVICE float Fp8Scale(float largest) {
 }
 
 struct Fp8Scales {
-  const float* rows;     // [ceil(K / 128), M]
-  const float* weights;  // [G, ceil(N / 128), ceil(K / 128)]; a gate and an up half start afresh.
+  const float* rows;  // [ceil(K / 128), M]
+  Halves matrices;  // [G, ceil(N / 128), ceil(K / 128)] of float each, in runs of a group's scales
 };
 
 // `product` has e4m3 operands and `transpose_rhs`; its `in_type` is not used.
@@ -32,7 +42,8 @@ struct Fp8GroupedGemm {
   Fp8Scales scales;
 };
 
-// In `up`, x is e4m3 with a row for each sorted row, wi is e4m3 [E, W, H], and act is e4m3.
+// In `up`, x is e4m3 with a row for each sorted row, and act is e4m3. Each half of wi is e4m3
+// [E, F, H], in runs of F x H.
 struct Fp8ExpertsUp {
   ExpertsUp up;
   Fp8Scales scales;

@@ -13,7 +13,7 @@ inline constexpr int32_t kMaxRows = 1 << 30;
 // device that computes, and their values are not trusted: negative sizes count as 0, and sizes
 // that add up past `rows` are cut there.
 //
-// The weights cover `count` of the groups, from `*offset` on. Local group g is group
+// The matrices cover `count` of the groups, from `*offset` on. Local group g is group
 // `*offset + g`, and is empty if there is no such group.
 struct Groups {
   const int32_t* sizes;   // [num_sizes]

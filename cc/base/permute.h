@@ -5,36 +5,11 @@
 #include "cc/base/dtype.h"
 #include "cc/base/host_device.h"
 
-// Routing, and moving rows between token order and expert order. There are T tokens of k slots, E
-// experts and R sorted rows. No index that is read from memory is trusted.
+// Moving rows between token order and expert order. There are T tokens of k slots, E experts and R
+// sorted rows. No index that is read from memory is trusted.
 namespace te_jax {
 
 inline constexpr int32_t kMaxTopK = 64;
-inline constexpr int32_t kRouteScratchRows = 3;
-
-// Chooses and weighs each token's experts. Tokens are dealt to S shares in turn, and each share
-// writes sums of its own, so that no order of floating-point additions is left to chance.
-struct Route {
-  const float* logits;   // [T, E]
-  const float* bias;     // [E], or null
-  const bool* mask;      // [T], or null
-  int32_t* expert_ids;   // [T, k]
-  float* weights;        // [T, k]
-  int32_t* counts;       // [S, E]
-  float* probabilities;  // [S, E]
-  float* squared_lse;    // [S]
-  uint32_t* scratch;     // [S, kRouteScratchRows, E]
-  int32_t tokens;
-  int32_t num_experts;
-  int32_t top_k;
-  int32_t shares;
-  int32_t num_groups;
-  int32_t top_groups;
-  int32_t top_per_group;
-  float scale;
-  bool sigmoid;
-  bool normalize;
-};
 
 // A stable counting sort of the slots by expert. Unused slots and rows get -1.
 struct SortSlots {

@@ -3,9 +3,12 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #include "cc/base/host_device.h"
-#include "cc/base/routing.h"
+#include "cc/base/permute.h"
+#include "cc/base/route.h"
+#include "cc/base/scores.h"
 
 // The routing algorithm, for the CPU and the GPU alike. A `Team` of threads works on one token at
 // a time, each member on some of the experts. It provides:
@@ -15,19 +18,20 @@
 //   Each(begin, end, f)          the same for the experts in [begin, end)
 //   Max(key), Min(id), Sum(x)    reductions, whose result every member gets
 //   Leads()                      true for one member
-namespace te_jax::routing {
+namespace te_jax::router {
 
 // Keys order the experts. Below every number's key lie the marks of those out of the running: the
 // slot that an expert has been given, or `kClosed`.
 inline constexpr uint32_t kClosed = kMaxTopK;
 inline constexpr uint32_t kSignBit = 1u << 31;
+inline constexpr uint32_t kNanKey = 0xFFC00000;
 
-// NaN ranks as infinity, so that it is chosen and shows in the weights.
+// NaN ranks above infinity, so that it is chosen and shows in the weights.
 TE_HOST_DEVICE uint32_t KeyOf(float value) {
-  value = value < INFINITY ? value + 0.0f : INFINITY;  // The sum turns -0 into 0.
+  value += 0.0f;  // Turns -0 into 0.
   uint32_t bits;
   memcpy(&bits, &value, sizeof(bits));
-  return bits & kSignBit ? ~bits : bits | kSignBit;
+  return value != value ? kNanKey : bits & kSignBit ? ~bits : bits | kSignBit;
 }
 
 TE_HOST_DEVICE float ValueOf(uint32_t key) {
@@ -38,7 +42,7 @@ TE_HOST_DEVICE float ValueOf(uint32_t key) {
 }
 
 // Routes the tokens of one share.
-template <typename Team>
+template <typename Score, typename Team>
 class Router {
  public:
   TE_HOST_DEVICE Router(const Route& route, Team team, int32_t share)
@@ -59,7 +63,7 @@ class Router {
         continue;
       }
       logits_ = RowOf(route_.logits, token);
-      Score();
+      ScoreExperts();
       Choose();
       Weigh(token);
     }
@@ -74,8 +78,14 @@ class Router {
   template <typename T>
   using Row = typename Team::template Row<T>;
 
-  // Keeps a token whose sigmoid scores all underflow from dividing by zero.
-  static constexpr float kEpsilon = 1e-20f;
+  // The marks of groups whose fate is decided. Every other group has a key between them.
+  static constexpr uint32_t kGroupClosed = 0;
+  static constexpr uint32_t kGroupOpen = UINT32_MAX;
+  // A smaller sum of scores may have lost terms to underflow, so it counts as zero.
+  static constexpr float kLeastGroupScore = 1e-30f;
+
+  // What ranks the groups. Each criterion settles the ties of the one before.
+  enum Criterion { kScore, kLogit, kIndex };
 
   struct Best {
     uint32_t key = 0;
@@ -103,8 +113,9 @@ class Router {
     });
   }
 
-  // Fills `scores_`, fills `keys_` from the logits, and adds the token to the losses' sums.
-  TE_HOST_DEVICE void Score() {
+  // Fills `scores_` with relative scores and `keys_` from the logits, and adds the token to the
+  // losses' sums.
+  TE_HOST_DEVICE void ScoreExperts() {
     uint32_t top = 0;
     team_.Each([&](int i, int32_t expert) {
       const bool real = expert < route_.num_experts;
@@ -114,38 +125,42 @@ class Router {
     });
     const float max = ValueOf(team_.Max(top));
 
-    float exponentials = 0, sigmoids = 0;
+    // The z loss needs the softmax's scores whatever the router's are.
+    constexpr bool kIsSoftmax = std::is_same_v<Score, Softmax>;
+    float total = 0;
     team_.Each([&](int i, int32_t) {
-      const float exponential = expf(scores_[i] - max);
-      exponentials += exponential;
-      if (!route_.sigmoid) scores_[i] = exponential;
+      const float exponential = Softmax::Relative(scores_[i], max);
+      total += exponential;
+      if (kIsSoftmax) scores_[i] = exponential;
     });
-    exponentials = team_.Sum(exponentials);
-    const float lse = max + logf(exponentials);
+    total = team_.Sum(total);
+    const float lse = max + logf(total);
     squared_lse_ += lse * lse;
 
-    if (route_.sigmoid) {
-      team_.Each([&](int i, int32_t) { sigmoids += scores_[i] = 1 / (1 + expf(-scores_[i])); });
-      const float share = 1 / (team_.Sum(sigmoids) + kEpsilon);
-      team_.Each([&](int i, int32_t) { probabilities_[i] += scores_[i] * share; });
-    } else {
-      const float share = 1 / exponentials;
-      team_.Each([&](int i, int32_t) { probabilities_[i] += scores_[i] *= share; });
+    if constexpr (!kIsSoftmax) {
+      float own = 0;
+      team_.Each([&](int i, int32_t) { own += scores_[i] = Score::Relative(scores_[i], max); });
+      total = team_.Sum(own);
     }
+    const float share = 1 / total;
+    team_.Each([&](int i, int32_t) { probabilities_[i] += scores_[i] * share; });
+    unit_ = Score::Unit(max, total);
   }
+
+  TE_HOST_DEVICE float Bias(int32_t expert) const { return route_.bias ? route_.bias[expert] : 0; }
 
   // Replaces the key of each chosen expert with its slot.
   TE_HOST_DEVICE void Choose() {
     if (ChoosesByScore()) {
       team_.Each(0, route_.num_experts, [&](int i, int32_t expert) {
-        keys_[i] = KeyOf(scores_[i] + (route_.bias ? route_.bias[expert] : 0));
+        keys_[i] = KeyOf(scores_[i] * unit_ + Bias(expert));
       });
     }
     if (LimitsGroups()) CloseGroups();
     team_.Each([&](int i, int32_t) { spare_keys_[i] = keys_[i]; });
     if (ChooseIfDistinct()) return;
     team_.Each([&](int i, int32_t) { keys_[i] = spare_keys_[i]; });
-    for (int32_t slot = 0; slot < route_.top_k; ++slot) Take(keys_, slot);
+    for (int32_t slot = 0; slot < route_.top_k; ++slot) Take(keys_, slot, ChoosesByScore());
   }
 
   // Not tracking who holds each key halves the work. It fails, leaving `keys_` spoiled, on a tie.
@@ -162,35 +177,95 @@ class Router {
     return team_.Sum(chosen) == route_.top_k && best > kClosed;
   }
 
-  // Gives every expert its group's key, takes the best groups, and closes the others.
+  // Closes the experts outside the best groups. Meanwhile `spare_keys_` has each one's group's key.
   TE_HOST_DEVICE void CloseGroups() {
     const int32_t size = route_.num_experts / route_.num_groups;
-    const auto fill = [&](int32_t begin, uint32_t key) {
-      team_.Each(begin, begin + size, [&](int i, int32_t) { spare_keys_[i] = key; });
-    };
-    team_.Each([&](int i, int32_t) { spare_keys_[i] = keys_[i]; });
-    for (int32_t begin = 0; begin < route_.num_experts; begin += size) {
-      float score = 0;
-      for (int32_t n = 0; n < route_.top_per_group; ++n) {
-        score += ValueOf(Take(spare_keys_, 0, begin, begin + size).key);
+    bool is_tied = true;
+    for (int criterion = kScore; is_tied; ++criterion) {
+      for (int32_t begin = 0; begin < route_.num_experts; begin += size) {
+        if (criterion != kScore && IsDecided(begin)) continue;
+        const uint32_t key = GroupKey(Criterion(criterion), begin, begin + size);
+        team_.Each(begin, begin + size, [&](int i, int32_t) { spare_keys_[i] = key; });
       }
-      fill(begin, KeyOf(score));
+      is_tied = DecideGroups(route_.top_groups * size);
     }
-    for (int32_t n = 0; n < route_.top_groups; ++n) {
-      fill(Take(spare_keys_, 0).expert, 0);  // Ties go to the first expert of the best group.
+    team_.Each(0, route_.num_experts, [&](int i, int32_t) {
+      keys_[i] = spare_keys_[i] == kGroupOpen ? keys_[i] : kClosed;
+    });
+  }
+
+  TE_HOST_DEVICE bool IsDecided(int32_t expert) const {
+    uint32_t own = 0;
+    team_.Each(expert, expert + 1, [&](int i, int32_t) { own = spare_keys_[i]; });
+    const uint32_t key = team_.Max(own);
+    return key == kGroupClosed || key == kGroupOpen;
+  }
+
+  // Ranks the group of the experts [begin, end), whose `spare_keys_` it spoils.
+  TE_HOST_DEVICE uint32_t GroupKey(Criterion criterion, int32_t begin, int32_t end) {
+    if (criterion == kIndex) return route_.num_experts - begin;
+    team_.Each(begin, end, [&](int i, int32_t) { spare_keys_[i] = keys_[i]; });
+    // The log of the sum of the scores stands for the group's logit, since it does not underflow.
+    // Taking off the log of the sum of their complements keeps it from saturating.
+    float score = 0, log_score = -INFINITY, log_complement = Score::kSaturates ? -INFINITY : 0;
+    for (int32_t n = 0; n < route_.top_per_group; ++n) {
+      const Best best = Take(spare_keys_, 0, criterion == kLogit, begin, end);
+      score += ValueOf(best.key);
+      if (criterion == kScore) continue;
+      const float logit = logits_[best.expert];
+      log_score = LogAddExp(log_score, Score::Log(logit));
+      if constexpr (Score::kSaturates) {
+        log_complement = LogAddExp(log_complement, Score::LogComplement(logit));
+      }
     }
-    team_.Each([&](int i, int32_t) { keys_[i] = spare_keys_[i] == 0 ? keys_[i] : kClosed; });
+    if (criterion == kLogit) return KeyOf(log_score - log_complement);
+    return KeyOf(fabsf(score) < kLeastGroupScore ? 0 : score);
+  }
+
+  // Opens the groups of the `wanted` experts with the greatest `spare_keys_`, and closes the
+  // others. If groups tie for the last place, it leaves those undecided and returns true. It finds
+  // the lowest key to let in bit by bit, so its time does not grow with `wanted`.
+  TE_HOST_DEVICE bool DecideGroups(int32_t wanted) {
+    uint32_t lowest = 0;
+    int32_t admitted = route_.num_experts;
+    for (uint32_t bit = kSignBit; bit && admitted > wanted; bit >>= 1) {
+      int32_t own = 0;
+      team_.Each(0, route_.num_experts,
+                 [&](int i, int32_t) { own += spare_keys_[i] >= (lowest | bit); });
+      if (const int32_t count = team_.Sum(own); count >= wanted) lowest |= bit, admitted = count;
+    }
+    const bool is_tied = admitted > wanted;
+    team_.Each(0, route_.num_experts, [&](int i, int32_t) {
+      const uint32_t key = spare_keys_[i];
+      spare_keys_[i] = key < lowest ? kGroupClosed : key > lowest || !is_tied ? kGroupOpen : key;
+    });
+    return is_tied;
   }
 
   // Finds the greatest key, of a range of experts if one is given, and replaces it with `mark`.
+  // Keys that are rounded scores may hide a difference, so `look_closer` settles their ties by the
+  // bias and then by the logit. The last resort is the lower id.
   template <typename... Range>
-  TE_HOST_DEVICE Best Take(Row<uint32_t>& keys, uint32_t mark, Range... range) const {
+  TE_HOST_DEVICE Best Take(Row<uint32_t>& keys, uint32_t mark, bool look_closer,
+                           Range... range) const {
     Best own;
     team_.Each(range..., [&](int i, int32_t expert) {
       if (keys[i] > own.key) own = {keys[i], expert};
     });
     const uint32_t key = team_.Max(own.key);
-    const int32_t winner = team_.Min(own.key == key ? own.expert : INT32_MAX);
+    bool contends = own.key == key;
+    if (look_closer) {
+      uint64_t detail = 0;
+      team_.Each(range..., [&](int i, int32_t expert) {
+        if (keys[i] != key) return;
+        const uint64_t its = uint64_t{KeyOf(Bias(expert))} << 32 | KeyOf(logits_[expert]);
+        if (its > detail) detail = its, own.expert = expert;
+      });
+      const uint32_t bias = detail >> 32, logit = detail;
+      contends = team_.Max(bias) == bias;
+      contends &= team_.Max(contends ? logit : 0) == logit;
+    }
+    const int32_t winner = team_.Min(contends ? own.expert : INT32_MAX);
     team_.Each(range...,
                [&](int i, int32_t expert) { keys[i] = expert == winner ? mark : keys[i]; });
     return {key, winner};
@@ -204,20 +279,23 @@ class Router {
   }
 
   TE_HOST_DEVICE void Weigh(int32_t token) {
-    if (route_.normalize && !route_.sigmoid && ChoosesByScore()) {
-      // The chosen scores may all have underflowed, so their softmax is taken anew.
+    if (ChoosesByScore()) {
+      // The chosen scores may all have underflowed, so they are normalised among themselves.
       uint32_t top = 0;
       EachChosen([&](int, int32_t expert) { top = Max(top, KeyOf(logits_[expert])); });
       const float max = ValueOf(team_.Max(top));
-      EachChosen([&](int i, int32_t expert) { scores_[i] = expf(logits_[expert] - max); });
+      EachChosen([&](int i, int32_t expert) {
+        if (route_.normalize) scores_[i] = Score::Relative(logits_[expert], max);
+        // A NaN that steered the choice must not pass unseen, even if its own expert was left out.
+        if (KeyOf(unit_ + Bias(expert)) == kNanKey) scores_[i] = NAN;
+      });
     }
-    float total = 1;
+    float factor = route_.scale * unit_;
     if (route_.normalize) {
       float own = 0;
       EachChosen([&](int i, int32_t) { own += scores_[i]; });
-      total = team_.Sum(own) + kEpsilon;
+      factor = route_.scale / team_.Sum(own);
     }
-    const float factor = route_.scale / total;
     EachChosen([&](int i, int32_t expert) {
       const int32_t slot = token * route_.top_k + keys_[i];
       route_.expert_ids[slot] = expert;
@@ -235,6 +313,7 @@ class Router {
   Row<uint32_t> spare_keys_;
   Row<int32_t> counts_;
   Row<float> probabilities_;
+  float unit_ = 0;  // The score for which 1 stands in `scores_`.
   float squared_lse_ = 0;
 };
 
@@ -265,4 +344,4 @@ struct RowsInMemory {
   }
 };
 
-}  // namespace te_jax::routing
+}  // namespace te_jax::router

@@ -2,6 +2,10 @@
 
 #include <cstdint>
 
+#include "cc/base/experts.h"
+#include "cc/base/fp8.h"
+#include "cc/base/gemm.h"
+
 namespace te_jax {
 
 // Room for a V2 kernel's tile counter and its tables, which take at most 64 bytes a group.
@@ -12,13 +16,29 @@ constexpr int64_t GroupedGemmScratchBytes(int64_t groups) { return 256 * (18 + g
 inline constexpr int kMaxPartialTiles = 198;
 inline constexpr int64_t kPartialTileBytes = 256 * 256 * sizeof(float);
 
-constexpr bool WeightGradMaySplit(int64_t m, int64_t k, int64_t n) {
+constexpr bool WeightGradMayUsePieces(int64_t m, int64_t k, int64_t n) {
   return m >= 8192 && k * n <= 256 * 256 * 256;
 }
 
 constexpr int64_t WeightGradScratchBytes(int64_t groups, int64_t m, int64_t k, int64_t n) {
   return GroupedGemmScratchBytes(groups) +
-         (WeightGradMaySplit(m, k, n) ? kMaxPartialTiles * kPartialTileBytes : 0);
+         (WeightGradMayUsePieces(m, k, n) ? kMaxPartialTiles * kPartialTileBytes : 0);
 }
+
+// The scratch of each problem.
+inline int64_t ScratchBytes(const GroupedGemm& p) {
+  return GroupedGemmScratchBytes(p.groups.count);
+}
+inline int64_t ScratchBytes(const GroupedWeightGrad& p) {
+  return WeightGradScratchBytes(p.groups.count, p.groups.rows, p.k, p.n);
+}
+inline int64_t ScratchBytes(const ExpertsUp& p) { return GroupedGemmScratchBytes(p.groups.count); }
+inline int64_t ScratchBytes(const ExpertsDownGrad& p) {
+  return GroupedGemmScratchBytes(p.groups.count);
+}
+inline int64_t ScratchBytes(const ExpertsInputGrad& p) { return ScratchBytes(p.product); }
+inline int64_t ScratchBytes(const ExpertsWeightGrad& p) { return ScratchBytes(p.product); }
+inline int64_t ScratchBytes(const Fp8GroupedGemm& p) { return ScratchBytes(p.product); }
+inline int64_t ScratchBytes(const Fp8ExpertsUp& p) { return ScratchBytes(p.up); }
 
 }  // namespace te_jax

@@ -6,7 +6,7 @@
 namespace te_jax::cpu {
 
 // `run(i)` for each i in [0, count), on any threads and in any order, solves the problem. Each task
-// owns a block of the result and the split ignores the number of threads, so the bits do too.
+// owns a block of the result and the blocks ignore the number of threads, so the bits do too.
 struct Tasks {
   int64_t count;
   std::function<void(int64_t)> run;

@@ -1,3 +1,4 @@
+load("//cuda:defs.bzl", "if_cuda")
 load("//tools:cc.bzl", "cc_library")
 
 package(default_visibility = ["//cc:__subpackages__"])
@@ -11,6 +12,7 @@ cc_library(
     ],
     hdrs = [
         "buffers.h",
+        "handler.h",
         "parallel_for.h",
         "registry.h",
     ],
@@ -21,49 +23,11 @@ cc_library(
 )
 
 cc_library(
-    name = "grouped_gemm_buffers",
-    srcs = ["grouped_gemm_buffers.cc"],
-    hdrs = ["grouped_gemm_buffers.h"],
+    name = "stages",
+    srcs = ["stages.cc"] + if_cuda(["stages_cuda.cc"]),
+    hdrs = ["stages.h"],
     deps = [
         ":support",
-        "//cc/base",
-    ],
-)
-
-cc_library(
-    name = "grouped_gemm_cpu",
-    srcs = ["grouped_gemm_cpu.cc"],
-    deps = [
-        ":grouped_gemm_buffers",
-        ":support",
-        "//cc/cpu:grouped_gemm",
-    ],
-    alwayslink = True,
-)
-
-cc_library(
-    name = "grouped_gemm_cuda",
-    srcs = ["grouped_gemm_cuda.cc"],
-    deps = [
-        ":grouped_gemm_buffers",
-        ":support",
-        "//cc/base",
-        "//cuda/portable",
-        "//cuda/sm90",
-        "//cuda/v1",
-        "//third_party:cudart",
-    ],
-    alwayslink = True,
-)
-
-cc_library(
-    name = "quantize_cuda",
-    srcs = ["quantize_cuda.cc"],
-    deps = [
-        ":support",
-        "//cc/base",
-        "//cuda/fp8",
-        "//third_party:cudart",
-    ],
-    alwayslink = True,
+        "//third_party:xla_ffi",
+    ] + if_cuda(["//cuda/common:loading"]),
 )

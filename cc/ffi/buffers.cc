@@ -33,7 +33,7 @@ ffi::Error ToError(const Status& status) {
                     "te_jax: " + status.message());
 }
 
-Status DecodeDType(const ffi::AnyBuffer& buffer, const char* name, DType* dtype) {
+Status DecodeDType(const Buffer& buffer, const char* name, DType* dtype) {
   switch (buffer.element_type()) {
     case ffi::F16:
       *dtype = DType::kF16;
@@ -53,13 +53,12 @@ Status DecodeDType(const ffi::AnyBuffer& buffer, const char* name, DType* dtype)
   return Status::Ok();
 }
 
-Status CheckType(const ffi::AnyBuffer& buffer, const char* name, ffi::DataType expected) {
+Status CheckType(const Buffer& buffer, const char* name, ffi::DataType expected) {
   if (buffer.element_type() == expected) return Status::Ok();
   return Invalid(name, " must be ", expected, ", got ", buffer.element_type());
 }
 
-Status CheckShape(const ffi::AnyBuffer& buffer, const char* name,
-                  std::initializer_list<int64_t> expected) {
+Status CheckShape(const Buffer& buffer, const char* name, std::initializer_list<int64_t> expected) {
   const auto shape = buffer.dimensions();
   const auto fits = [](int64_t size, int64_t wanted) {
     return wanted == kAnySize || size == wanted;
@@ -70,15 +69,30 @@ Status CheckShape(const ffi::AnyBuffer& buffer, const char* name,
   return Invalid(name, " must have shape ", Format(expected), ", got ", Format(shape));
 }
 
-Status CheckBuffer(const ffi::AnyBuffer& buffer, const char* name, ffi::DataType type,
+Status CheckBuffer(const Buffer& buffer, const char* name, ffi::DataType type,
                    std::initializer_list<int64_t> shape) {
   TE_RETURN_IF_ERROR(CheckType(buffer, name, type));
   return CheckShape(buffer, name, shape);
 }
 
+Status CheckOptional(const Buffer& buffer, const char* name, ffi::DataType type,
+                     std::initializer_list<int64_t> shape) {
+  return IsPresent(buffer) ? CheckBuffer(buffer, name, type, shape) : Status::Ok();
+}
+
+Status CheckAliased(const Buffer& operand, const char* name, const Buffer& result) {
+  if (!IsPresent(operand) || Data(operand) == Data(result)) return Status::Ok();
+  return Invalid(name, " must be aliased to the result");
+}
+
 Status CheckAtMost(int64_t value, const char* name, int64_t limit) {
   if (value <= limit) return Status::Ok();
   return Invalid(name, " must be at most ", limit, ", got ", value);
+}
+
+Status CheckCount(int64_t value, const char* name, int64_t most) {
+  if (value < 1) return Invalid(name, " must be at least 1, got ", value);
+  return CheckAtMost(value, name, most);
 }
 
 }  // namespace te_jax

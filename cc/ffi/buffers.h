@@ -13,28 +13,47 @@ namespace te_jax {
 
 namespace ffi = xla::ffi;
 
+using Buffer = ffi::AnyBuffer;
+using Result = ffi::Result<Buffer>;
+
+// An absent operand or result has no elements.
+inline bool IsPresent(const Buffer& buffer) { return buffer.element_count() > 0; }
+
+// Null for a buffer with no elements.
+template <typename T = void>
+T* Data(const Buffer& buffer) {
+  return IsPresent(buffer) ? static_cast<T*>(buffer.untyped_data()) : nullptr;
+}
+
+// Of a buffer whose rank has been checked.
+inline int64_t Dim(const Buffer& buffer, int axis) { return buffer.dimensions()[axis]; }
+
 // In an expected shape, a dimension of any size.
 inline constexpr int64_t kAnySize = -1;
 
 ffi::Error ToError(const Status& status);
 
 // Reads the buffer's floating-point type.
-Status DecodeDType(const ffi::AnyBuffer& buffer, const char* name, DType* dtype);
+Status DecodeDType(const Buffer& buffer, const char* name, DType* dtype);
 
-Status CheckType(const ffi::AnyBuffer& buffer, const char* name, ffi::DataType expected);
+Status CheckType(const Buffer& buffer, const char* name, ffi::DataType expected);
 
-Status CheckShape(const ffi::AnyBuffer& buffer, const char* name,
-                  std::initializer_list<int64_t> expected);
+Status CheckShape(const Buffer& buffer, const char* name, std::initializer_list<int64_t> expected);
 
 // Checks both the type and the shape.
-Status CheckBuffer(const ffi::AnyBuffer& buffer, const char* name, ffi::DataType type,
+Status CheckBuffer(const Buffer& buffer, const char* name, ffi::DataType type,
                    std::initializer_list<int64_t> shape);
+
+// The same for a buffer that may be absent.
+Status CheckOptional(const Buffer& buffer, const char* name, ffi::DataType type,
+                     std::initializer_list<int64_t> shape);
+
+// Checks that `operand`, if it is present, is aliased to `result`.
+Status CheckAliased(const Buffer& operand, const char* name, const Buffer& result);
 
 Status CheckAtMost(int64_t value, const char* name, int64_t limit);
 
-// The data of an operand that is empty when it is absent, or null.
-inline const void* OptionalData(const ffi::AnyBuffer& buffer) {
-  return buffer.element_count() ? buffer.untyped_data() : nullptr;
-}
+// Checks that `value` is in [1, most].
+Status CheckCount(int64_t value, const char* name, int64_t most);
 
 }  // namespace te_jax

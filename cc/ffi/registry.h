@@ -2,16 +2,15 @@
 
 #include <vector>
 
-#include "xla/ffi/api/ffi.h"
+#include "xla/ffi/api/c_api.h"
 
 namespace te_jax {
-
-namespace ffi = xla::ffi;
 
 struct Handler {
   const char* name;
   const char* platform;  // As `jax.ffi.register_ffi_target` spells it.
-  XLA_FFI_Handler* function;
+  XLA_FFI_Handler* execute;
+  XLA_FFI_Handler* initialize;  // If null, a CUDA target gets `InitializeCuda`.
 };
 
 // Every handler that is linked in. A library that registers one must be `alwayslink`.
@@ -21,13 +20,3 @@ inline std::vector<Handler>& Handlers() {
 }
 
 }  // namespace te_jax
-
-// Defines the FFI target `name` at namespace scope. The other arguments are the function, its
-// binding and, optionally, its traits:
-//
-//   TE_REGISTER_HANDLER(te_scale, "CUDA", Scale, ffi::Ffi::Bind().Arg<ffi::AnyBuffer>(),
-//                       {ffi::Traits::kCmdBufferCompatible});
-#define TE_REGISTER_HANDLER(name, platform, ...)         \
-  XLA_FFI_DEFINE_HANDLER(name##_handler, __VA_ARGS__);   \
-  [[maybe_unused]] static const bool name##_registered = \
-      (::te_jax::Handlers().push_back({#name, platform, name##_handler}), true)

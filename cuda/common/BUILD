@@ -9,6 +9,7 @@ cc_library(
             "*.h",
         ],
         allow_empty = True,
+        exclude = ["loading.h"],
     ),
     visibility = [
         "//cc/ffi:__subpackages__",
@@ -18,4 +19,18 @@ cc_library(
         "//cc/base",
         "//third_party:cudart",
     ],
+)
+
+cc_library(
+    name = "loading",
+    srcs = ["loading.cc"],
+    hdrs = ["loading.h"],
+    linkopts = ["-Wl,--wrap=__cudaRegisterFunction"],
+    visibility = ["//cc:__subpackages__"],
+    deps = [
+        ":common",
+        "//cc/base",
+        "//third_party:cudart",
+    ],
+    alwayslink = True,
 )

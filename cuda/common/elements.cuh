@@ -9,7 +9,7 @@
 #include "cc/base/dtype.h"
 
 // Conversions between fp32 and pairs of 16-bit floats in one register.
-namespace te_jax::sm90 {
+namespace te_jax {
 
 template <typename T>
 __device__ __forceinline__ uint32_t Pack(float low, float high) {
@@ -57,4 +57,4 @@ auto WithElementType(DType dtype, Function function) {
   return dtype == DType::kF16 ? function(__half{}) : function(__nv_bfloat16{});
 }
 
-}  // namespace te_jax::sm90
+}  // namespace te_jax

@@ -3,8 +3,8 @@ load("//cuda:defs.bzl", "cuda_library")
 cuda_library(
     name = "ep",
     srcs = [
+        "itinerary.cu",
         "pack.cu",
-        "plan.cu",
     ],
     hdrs = ["ep.h"],
     visibility = ["//cc/ffi:__subpackages__"],

@@ -9,7 +9,7 @@
 namespace te_jax::ep {
 
 Status Launch(const Count& count, cudaStream_t stream);
-Status Launch(const Plan& plan, cudaStream_t stream);
+Status Launch(const Itinerary& itinerary, cudaStream_t stream);
 Status Launch(const Pack& pack, cudaStream_t stream);
 
 }  // namespace te_jax::ep

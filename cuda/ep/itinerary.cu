@@ -11,7 +11,7 @@ constexpr int kThreads = 1024;
 static_assert(kThreads == kWarpSize * kWarpSize, "one warp scans the totals of all warps");
 
 __device__ Load Shuffle(Load load, int lane) {
-  return {__shfl_sync(~0u, load.tokens, lane), __shfl_sync(~0u, load.slots, lane)};
+  return {__shfl_sync(kAllLanes, load.tokens, lane), __shfl_sync(kAllLanes, load.slots, lane)};
 }
 
 // The sum over the lanes below this one.
@@ -53,21 +53,23 @@ __global__ void __launch_bounds__(kThreads) EpCountKernel(Count count) {
   if (threadIdx.x == 0) count.loads[receiver] = total;
 }
 
-__global__ void __launch_bounds__(kThreads) EpSegmentsKernel(Plan plan) {
-  for (int rank = threadIdx.x; rank < plan.slots.ranks; rank += kThreads) plan.PlanReceiver(rank);
+__global__ void __launch_bounds__(kThreads) EpSegmentsKernel(Itinerary itinerary) {
+  for (int rank = threadIdx.x; rank < itinerary.slots.ranks; rank += kThreads)
+    itinerary.LayOutReceiver(rank);
   __syncthreads();
-  for (int rank = threadIdx.x; rank < plan.slots.ranks; rank += kThreads) plan.PlanSender(rank);
+  for (int rank = threadIdx.x; rank < itinerary.slots.ranks; rank += kThreads)
+    itinerary.LayOutSender(rank);
 }
 
-__global__ void __launch_bounds__(kThreads) EpPlaceKernel(Plan plan) {
+__global__ void __launch_bounds__(kThreads) EpPlaceKernel(Itinerary itinerary) {
   const int receiver = blockIdx.x;
-  const int room = plan.Room(receiver);
+  const int room = itinerary.Room(receiver);
   Load before = {};
-  for (int first = 0; first < plan.slots.tokens; first += kThreads) {
+  for (int first = 0; first < itinerary.slots.tokens; first += kThreads) {
     const int token = first + threadIdx.x;
-    const bool real = token < plan.slots.tokens;
-    const Scan scan = BlockScan(real ? plan.slots.LoadOf(token, receiver) : Load{});
-    if (real) plan.PlaceToken(token, receiver, before + scan.prefix, room);
+    const bool real = token < itinerary.slots.tokens;
+    const Scan scan = BlockScan(real ? itinerary.slots.LoadOf(token, receiver) : Load{});
+    if (real) itinerary.PlaceToken(token, receiver, before + scan.prefix, room);
     before = before + scan.total;
   }
 }
@@ -79,10 +81,10 @@ Status Launch(const Count& count, cudaStream_t stream) {
   return ToStatus(cudaGetLastError(), "EpCountKernel");
 }
 
-Status Launch(const Plan& plan, cudaStream_t stream) {
-  EpSegmentsKernel<<<1, kThreads, 0, stream>>>(plan);
+Status Launch(const Itinerary& itinerary, cudaStream_t stream) {
+  EpSegmentsKernel<<<1, kThreads, 0, stream>>>(itinerary);
   TE_RETURN_IF_ERROR(ToStatus(cudaGetLastError(), "EpSegmentsKernel"));
-  EpPlaceKernel<<<plan.slots.ranks, kThreads, 0, stream>>>(plan);
+  EpPlaceKernel<<<itinerary.slots.ranks, kThreads, 0, stream>>>(itinerary);
   return ToStatus(cudaGetLastError(), "EpPlaceKernel");
 }
 

@@ -1,10 +1,10 @@
 load("//cuda:defs.bzl", "cuda_library")
 
 cuda_library(
-    name = "fp8",
-    srcs = ["quantize.cu"],
-    hdrs = ["quantize.h"],
-    visibility = ["//cc/ffi:__pkg__"],
+    name = "formats",
+    srcs = ["fp8.cu"],
+    hdrs = ["fp8.h"],
+    visibility = ["//cc/ffi:__subpackages__"],
     deps = [
         "//cc/base",
         "//cuda/common",

@@ -8,7 +8,7 @@
 #include "cc/base/fp8.h"
 #include "cuda/common/cuda_status.h"
 #include "cuda/common/warp.cuh"
-#include "cuda/fp8/quantize.h"
+#include "cuda/formats/fp8.h"
 
 // Both kernels read their input once and hold it in registers until its scale is known.
 namespace te_jax::fp8 {
@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(kThreads)
   const uint2 first = RoundRun(inverse, [&](int i) { return low[i]; });
   const uint2 second = RoundRun(inverse, [&](int i) { return high[i]; });
 
-  const int64_t padded_k = RoundUp<int64_t>(p.k, kFp8Alignment);
+  const int64_t padded_k = Fp8Padded(p.k);
   const auto store = [&](int64_t row) {
     if (row < 0 || row >= p.rows) return;
     *reinterpret_cast<uint4*>(p.values + row * padded_k + column) = {first.x, first.y, second.x,
@@ -104,14 +104,14 @@ __global__ void __launch_bounds__(kThreads)
   for (int32_t slot = 0; slot < p.top_k; ++slot) store(__ldg(p.slot_rows + token * p.top_k + slot));
 }
 
-// A thread block takes one block of weights, and each thread transposes a square of it. A warp's
+// A thread block takes one block of a matrix, and each thread transposes a square of it. A warp's
 // squares lie 4 along N by 8 along K, so that both its reads and its writes are 64 bytes wide.
 template <typename T, bool kAligned>
 __global__ void __launch_bounds__(kThreads)
     QuantizeWeightsKernel(const QuantizeWeights p, const uint32_t k_blocks,
                           const uint32_t blocks_per_part) {
   static_assert(kThreads == kRunsPerBlock * kRunsPerBlock);
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
   const uint32_t n_block = blockIdx.x / k_blocks, part = n_block / blocks_per_part;
   const int64_t part_size = p.n / p.parts, group = part / p.parts;
   const int64_t k = int64_t{blockIdx.x % k_blocks} * kFp8Block + (warp / 4 * 8 + lane / 4) * kRun;
@@ -119,7 +119,7 @@ __global__ void __launch_bounds__(kThreads)
       int64_t{n_block % blocks_per_part} * kFp8Block + (warp % 4 * 4 + lane % 4) * kRun;
   const int64_t n = part % p.parts * part_size + n_in_part, columns = part_size - n_in_part;
 
-  const T* source = static_cast<const T*>(p.weights) + (group * p.k + k) * p.n + n;
+  const T* source = static_cast<const T*>(p.matrices) + (group * p.k + k) * p.n + n;
   Run<T> runs[kRun];
 #pragma unroll
   for (int i = 0; i < kRun; ++i) {
@@ -129,15 +129,15 @@ __global__ void __launch_bounds__(kThreads)
   uint32_t largest = 0;
 #pragma unroll
   for (int i = 0; i < kRun; ++i) largest = max(largest, runs[i].LargestMagnitude());
-  __shared__ uint32_t largest_of_warp[kThreads / 32];
+  __shared__ uint32_t largest_of_warp[kThreads / kWarpSize];
   largest = __reduce_max_sync(kAllLanes, largest);
   if (lane == 0) largest_of_warp[warp] = largest;
   __syncthreads();
-  largest = __reduce_max_sync(kAllLanes, largest_of_warp[lane % (kThreads / 32)]);
+  largest = __reduce_max_sync(kAllLanes, largest_of_warp[lane % (kThreads / kWarpSize)]);
 
   const float scale = Fp8Scale(__uint_as_float(largest)), inverse = __frcp_rn(scale);
   if (threadIdx.x == 0) p.scales[blockIdx.x] = scale;
-  const int64_t padded_k = RoundUp<int64_t>(p.k, kFp8Alignment);
+  const int64_t padded_k = Fp8Padded(p.k);
   if (k >= padded_k) return;
   uint8_t* destination = p.values + (group * p.n + n) * padded_k + k;
 #pragma unroll
@@ -182,10 +182,10 @@ Status Launch(const QuantizeRows& p, cudaStream_t stream) {
 }
 
 Status Launch(const QuantizeWeights& p, cudaStream_t stream) {
-  const int64_t k_blocks = CeilDiv<int64_t>(p.k, kFp8Block);
-  const int64_t blocks_per_part = CeilDiv<int64_t>(p.n / p.parts, kFp8Block);
+  const int64_t k_blocks = Fp8Blocks(p.k);
+  const int64_t blocks_per_part = Fp8Blocks(p.n / p.parts);
   const int64_t blocks = p.groups * p.parts * blocks_per_part * k_blocks;
-  return Dispatch(p.type, p.weights, p.n / p.parts, blocks, [&](auto element, auto aligned) {
+  return Dispatch(p.type, p.matrices, p.n / p.parts, blocks, [&](auto element, auto aligned) {
     QuantizeWeightsKernel<decltype(element), decltype(aligned)::value>
         <<<blocks, kThreads, 0, stream>>>(p, k_blocks, blocks_per_part);
   });

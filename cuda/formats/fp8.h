@@ -27,9 +27,9 @@ struct QuantizeRows {
 
 // N is `parts` equal parts, in each of which the blocks start afresh.
 struct QuantizeWeights {
-  const void* weights;  // [G, K, N]
-  uint8_t* values;      // [G, N, Kp]
-  float* scales;        // [G, parts * ceil(N / parts / 128), ceil(K / 128)]
+  const void* matrices;  // [G, K, N]
+  uint8_t* values;       // [G, N, Kp]
+  float* scales;         // [G, parts * ceil(N / parts / 128), ceil(K / 128)]
   int64_t groups;
   int64_t k;
   int64_t n;

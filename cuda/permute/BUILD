@@ -1,13 +1,12 @@
 load("//cuda:defs.bzl", "cuda_library")
 
 cuda_library(
-    name = "routing",
+    name = "permute",
     srcs = [
-        "route.cu",
         "rows.cu",
         "sort.cu",
     ],
-    hdrs = ["routing.h"],
+    hdrs = ["permute.h"],
     visibility = ["//cc/ffi:__subpackages__"],
     deps = [
         "//cc/base",

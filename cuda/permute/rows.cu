@@ -7,10 +7,10 @@
 
 #include "cuda/common/cuda_status.h"
 #include "cuda/common/warp.cuh"
-#include "cuda/routing/routing.h"
+#include "cuda/permute/permute.h"
 
 // These kernels only stream memory, so what matters is to have many 16-byte loads in flight.
-namespace te_jax::routing {
+namespace te_jax::permute {
 namespace {
 
 constexpr int kThreads = 256;
@@ -170,4 +170,4 @@ Status Launch(const SlotDots& dots, cudaStream_t stream) {
   });
 }
 
-}  // namespace te_jax::routing
+}  // namespace te_jax::permute

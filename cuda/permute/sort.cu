@@ -4,11 +4,11 @@
 #include "cc/base/groups.h"
 #include "cuda/common/cuda_status.h"
 #include "cuda/common/warp.cuh"
-#include "cuda/routing/routing.h"
+#include "cuda/permute/permute.h"
 
 // Each block owns a run of consecutive slots, and each of its warps a part of that run. A slot's
 // row is its bin's first row plus the slots of that bin in earlier blocks, warps and lanes.
-namespace te_jax::routing {
+namespace te_jax::permute {
 namespace {
 
 constexpr int kThreads = 1024;
@@ -171,4 +171,4 @@ Status Launch(const SortSlots& sort, cudaStream_t stream) {
   return ToStatus(cudaGetLastError(), "PlaceSlotsKernel");
 }
 
-}  // namespace te_jax::routing
+}  // namespace te_jax::permute

@@ -4,9 +4,9 @@
 
 #include "cc/base/host_device.h"
 
-// How a product is cut into tiles, and in what order. A planning kernel turns the group sizes into
+// How a product is cut into tiles, and in what order. A small kernel turns the group sizes into
 // spans of numbered work items; clusters then draw item numbers from one counter.
-namespace te_jax::sm90 {
+namespace te_jax {
 
 // A cluster of two blocks computes up to kTileSize x kTileSize of the result at a time.
 inline constexpr int32_t kTileSize = 256;
@@ -16,6 +16,7 @@ inline constexpr int32_t kBlockSize = 64;
 
 inline constexpr int32_t kNoGroup = -1;
 inline constexpr int32_t kNoPartial = -1;
+inline constexpr int32_t kNoColumn = -1;
 
 struct Range {
   int32_t begin;
@@ -67,8 +68,8 @@ TE_HOST_DEVICE TilePosition WalkInBands(int32_t index, int32_t rows, int32_t col
   return {top + within % own_height, within / own_height};
 }
 
-// Ragged rows times each group's weights. A group is cut into tiles of nearly equal height: none
-// is so thin that loading its weights takes longer than multiplying them.
+// Ragged rows times each group's matrix. A group is cut into tiles of nearly equal height: none
+// is so thin that loading its matrix takes longer than multiplying by it.
 struct ProductSchedule {
   static constexpr bool kRaggedReduction = false;
 
@@ -78,7 +79,7 @@ struct ProductSchedule {
   int32_t band;
 
   // Tiles of different heights drift apart, so a band's rows should stay in L2 for their whole
-  // depth: 16 MiB of them. Fewer than three tiles would load the weights too often.
+  // depth: 16 MiB of them. Fewer than three tiles would load the matrix too often.
   static ProductSchedule For(int32_t depth, int32_t column_tiles, int32_t row_step) {
     return {depth, column_tiles, row_step, Max(3, Min(8, (1 << 15) / depth))};
   }
@@ -139,12 +140,12 @@ struct WeightGradSchedule {
 };
 
 // What the two blocks of a cluster divide between them. They share the other operand by multicast.
-enum class Split { kColumns, kRows };
+enum class Divided { kColumns, kRows };
 
 // One block's part of a tile.
 struct Share {
   Tile tile;
-  Range rows;      // Of the result; with Split::kRows it may be empty.
+  Range rows;      // Of the result; with Divided::kRows it may be empty.
   int32_t height;  // The rows that wgmma computes.
   int32_t rank;    // The block's, in its cluster.
 
@@ -156,14 +157,14 @@ struct Share {
 };
 
 // The height is a multiple of `step`.
-TE_HOST_DEVICE Share ShareOf(const Tile& tile, Split split, int32_t step, int32_t rank) {
-  if (split == Split::kColumns) return {tile, tile.rows, RoundUp(tile.rows.size, step), rank};
+TE_HOST_DEVICE Share ShareOf(const Tile& tile, Divided divided, int32_t step, int32_t rank) {
+  if (divided == Divided::kColumns) return {tile, tile.rows, RoundUp(tile.rows.size, step), rank};
   const int32_t height = RoundUp(CeilDiv(tile.rows.size, 2), step), skipped = rank * height;
   const int32_t rows = Max(0, Min(height, tile.rows.size - skipped));
   return {tile, Range{tile.rows.begin + skipped, rows}, height, rank};
 }
 
-// Where a tile's four strips of 64 columns lie. They are adjacent, except that a gated activation
+// Where a tile's four strips of 64 columns lie. They are adjacent, except that a gated product
 // takes two from the gate half and the matching two from the up half.
 struct Strips {
   int32_t columns;
@@ -173,14 +174,27 @@ struct Strips {
   static Strips Adjacent(int32_t columns) { return {columns, kTileSize, kTileSize / 2}; }
   static Strips Gated(int32_t half) { return {2 * half, kTileSize / 2, half}; }
 
-  bool IsGated() const { return tile_stride < kTileSize; }
-  int32_t Tiles() const { return CeilDiv(IsGated() ? half_stride : columns, tile_stride); }
+  TE_HOST_DEVICE bool IsGated() const { return tile_stride < kTileSize; }
+  TE_HOST_DEVICE int32_t Width() const { return IsGated() ? half_stride : columns; }
+  int32_t Tiles() const { return CeilDiv(Width(), tile_stride); }
+
   TE_HOST_DEVICE int32_t Begin(int32_t tile_column, int32_t strip) const {
     return tile_column * tile_stride + strip / 2 * half_stride + strip % 2 * kBlockSize;
   }
   TE_HOST_DEVICE bool Exists(int32_t tile_column, int32_t strip) const {
     return Begin(tile_column, strip) < columns;
   }
+
+  // Where column `in_tile` of a tile lies in its own half, or among all columns if none is gated.
+  // From Width() on, it lies outside.
+  TE_HOST_DEVICE int32_t InHalf(int32_t tile_column, int32_t in_tile) const {
+    return tile_column * tile_stride + (in_tile & (tile_stride - 1));
+  }
+  // Where that column lies among all columns, or kNoColumn.
+  TE_HOST_DEVICE int32_t Column(int32_t tile_column, int32_t in_tile) const {
+    const int32_t in_half = InHalf(tile_column, in_tile);
+    return in_half >= Width() ? kNoColumn : in_half + (in_tile >= tile_stride ? half_stride : 0);
+  }
 };
 
-}  // namespace te_jax::sm90
+}  // namespace te_jax

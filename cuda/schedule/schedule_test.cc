@@ -1,4 +1,4 @@
-#include "cuda/sm90/schedule.h"
+#include "cuda/schedule/schedule.h"
 
 #include <algorithm>
 #include <random>
@@ -7,7 +7,7 @@
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 
-namespace te_jax::sm90 {
+namespace te_jax {
 namespace {
 
 using ::testing::Each;
@@ -30,13 +30,13 @@ TEST(WalkInBands, VisitsEveryTileOnce) {
 
 TEST(ProductSchedule, SharesCoverAGroupOnceAndWasteLessThanAStep) {
   struct Layout {
-    Split split;
+    Divided divided;
     int row_step, height_step;
   };
-  for (const Layout layout : {Layout{Split::kColumns, 16, 16}, Layout{Split::kRows, 16, 8},
-                              Layout{Split::kRows, 128, 64}}) {
+  for (const Layout layout : {Layout{Divided::kColumns, 16, 16}, Layout{Divided::kRows, 16, 8},
+                              Layout{Divided::kRows, 128, 64}}) {
     const ProductSchedule schedule = ProductSchedule::For(512, 1, layout.row_step);
-    const int ranks = layout.split == Split::kRows ? 2 : 1;
+    const int ranks = layout.divided == Divided::kRows ? 2 : 1;
     for (int size = 1; size <= 2100; ++size) {
       const Span span{0, schedule.Items(size), 3, {1000, size}};
       std::vector<int> visits(size);
@@ -44,7 +44,7 @@ TEST(ProductSchedule, SharesCoverAGroupOnceAndWasteLessThanAStep) {
       for (int item = 0; item < span.items; ++item) {
         for (int rank = 0; rank < ranks; ++rank) {
           const Share share =
-              ShareOf(schedule.TileOf(span, item), layout.split, layout.height_step, rank);
+              ShareOf(schedule.TileOf(span, item), layout.divided, layout.height_step, rank);
           ASSERT_GT(share.tile.rows.size, 0) << "an empty tile would end the kernel";
           ASSERT_LE(share.rows.size, share.height);
           ASSERT_LE(share.height * ranks, kTileSize);
@@ -90,7 +90,7 @@ TEST(WeightGradSchedule, PiecesCoverTheReductionWithDistinctPartials) {
   EXPECT_THAT(next_row, Each(7 + kRows));
 }
 
-TEST(WeightGradSchedule, SplitsADominantGroupAndLeavesEvenOnesWhole) {
+TEST(WeightGradSchedule, PiecesADominantGroupAndLeavesEvenOnesWhole) {
   const WeightGradSchedule schedule{256, 6};
   EXPECT_EQ(schedule.LateTiles(190000, 0, 196608), 6);
   EXPECT_EQ(schedule.LateTiles(1536, 0, 196608), 0);
@@ -126,5 +126,24 @@ TEST(Strips, AGatedTilePairsGateAndUpColumns) {
   EXPECT_FALSE(Strips::Adjacent(320).Exists(1, 1));
 }
 
+TEST(Strips, TilesCoverEveryColumnOnceWhereTheirStripsAreLoaded) {
+  for (int width = 8; width <= 800; width += 8) {
+    for (const Strips strips : {Strips::Adjacent(width), Strips::Gated(width)}) {
+      std::vector<int> visits(strips.columns);
+      for (int tile = 0; tile < strips.Tiles(); ++tile) {
+        for (int in_tile = 0; in_tile < kTileSize; ++in_tile) {
+          const int column = strips.Column(tile, in_tile), strip = in_tile / kBlockSize;
+          if (column == kNoColumn) continue;
+          ++visits.at(column);
+          ASSERT_TRUE(strips.Exists(tile, strip));
+          ASSERT_EQ(column, strips.Begin(tile, strip) + in_tile % kBlockSize);
+          ASSERT_EQ(column % width, strips.InHalf(tile, in_tile));
+        }
+      }
+      ASSERT_THAT(visits, Each(1)) << width << " columns";
+    }
+  }
+}
+
 }  // namespace
-}  // namespace te_jax::sm90
+}  // namespace te_jax

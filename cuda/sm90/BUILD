@@ -1,23 +1,5 @@
 load("//cuda:defs.bzl", "cuda_library")
-load("//tools:cc.bzl", "cc_library", "cc_test")
-
-cc_library(
-    name = "schedule",
-    hdrs = ["schedule.h"],
-    deps = ["//cc/base"],
-)
-
-cc_test(
-    name = "schedule_test",
-    srcs = ["schedule_test.cc"],
-    deps = [":schedule"],
-)
-
-_PUBLIC_HEADERS = [
-    "experts.h",
-    "fp8.h",
-    "grouped_gemm.h",
-]
+load("//tools:cc.bzl", "cc_test")
 
 cuda_library(
     name = "sm90",
@@ -28,18 +10,24 @@ cuda_library(
             "*.cuh",
             "*.h",
         ],
-        exclude = _PUBLIC_HEADERS + [
-            "schedule.h",
-            "schedule_test.cc",
+        exclude = [
+            "checks_test.cc",
+            "products.h",
         ],
     ),
-    hdrs = _PUBLIC_HEADERS,
+    hdrs = ["products.h"],
     archs = ["sm_90a"],
     visibility = ["//cc/ffi:__subpackages__"],
     deps = [
-        ":schedule",
         "//cc/base",
         "//cuda/common",
+        "//cuda/schedule",
         "//third_party:cutlass",
     ],
+)
+
+cc_test(
+    name = "checks_test",
+    srcs = ["checks_test.cc"],
+    deps = [":sm90"],
 )

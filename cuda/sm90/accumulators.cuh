@@ -3,16 +3,16 @@
 #include <cstdint>
 #include <cute/arch/copy_sm90.hpp>
 
-#include "cuda/sm90/elements.cuh"
+#include "cuda/common/elements.cuh"
 #include "cuda/sm90/pipeline.cuh"
 
 namespace te_jax::sm90 {
 
 // A math thread's part of the tile, in wgmma's layout. Of each strip it has two columns, 8 apart,
 // and of every 8 rows two adjacent ones.
-template <Split kSplit>
-struct Accumulators : Geometry<kSplit> {
-  using G = Geometry<kSplit>;
+template <Divided kDivided>
+struct Accumulators : Geometry<kDivided> {
+  using G = Geometry<kDivided>;
   static constexpr int kCount = 128;
   static constexpr int kPerStrip = kCount / G::kStripsPerWarpgroup;
 
@@ -43,9 +43,9 @@ struct Accumulators : Geometry<kSplit> {
 // Rounds a finished tile and hands it to the epilogue, transposed, through the two chunk slots.
 // The other two chunks wait in registers and follow during the next tile's mainloop, so the tensor
 // cores never wait for a store.
-template <typename T, Split kSplit>
+template <typename T, Divided kDivided>
 class ChunkSender {
-  using G = Geometry<kSplit>;
+  using G = Geometry<kDivided>;
   static constexpr int kChunkSlots = 2;
   // One stmatrix moves 16 rows of the warp's 16 columns of a strip, and a chunk takes four.
   static constexpr int kMovesPerStrip = 4 / G::kStripsPerWarpgroup;
@@ -56,7 +56,7 @@ class ChunkSender {
 
   __device__ ChunkSender(Shared& shared, int warp) : shared_(shared), warp_(warp) {}
 
-  __device__ __forceinline__ void Send(const Accumulators<kSplit>& from, int chunks) {
+  __device__ __forceinline__ void Send(const Accumulators<kDivided>& from, int chunks) {
 #pragma unroll
     for (int chunk = 0; chunk < kChunkSlots; ++chunk) {
       if (chunk >= chunks) return;
@@ -85,7 +85,7 @@ class ChunkSender {
   }
 
  private:
-  __device__ __forceinline__ static void Round(const Accumulators<kSplit>& from, int chunk,
+  __device__ __forceinline__ static void Round(const Accumulators<kDivided>& from, int chunk,
                                                Packed& to) {
 #pragma unroll
     for (int move = 0; move < 4; ++move) {
@@ -110,7 +110,7 @@ class ChunkSender {
     Chunk& chunk = shared_.ChunkAt(position_);
 #pragma unroll
     for (int move = 0; move < 4; ++move) {
-      const int strip = Accumulators<kSplit>::Strip(warp_, move / kMovesPerStrip);
+      const int strip = Accumulators<kDivided>::Strip(warp_, move / kMovesPerStrip);
       const int row = move % kMovesPerStrip * 16 + Lane() / 16 * 8 + Lane() % 8;
       const int vector = Swizzle(Lane(), warp_ % 4 * 2 + Lane() / 8 % 2);
       const uint32_t* p = packed[move];

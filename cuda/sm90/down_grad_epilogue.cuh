@@ -3,8 +3,8 @@
 #include <cstdint>
 
 #include "cc/base/experts.h"
-#include "cuda/sm90/activations.cuh"
-#include "cuda/sm90/elements.cuh"
+#include "cuda/common/elements.cuh"
+#include "cuda/sm90/activation_epilogue.cuh"
 #include "cuda/sm90/pipeline.cuh"
 
 namespace te_jax::sm90 {
@@ -13,28 +13,14 @@ namespace te_jax::sm90 {
 // fourth row, and a lane one vector of it. The pre-activations come from memory, so the warp asks
 // L2 for them a chunk ahead and loads them a row ahead.
 template <typename T>
-struct DownGradEpilogue {
-  ExpertsDownGrad problem;
+struct DownGradEpilogue : ActivationEpilogue<DownGradEpilogue<T>, ExpertsDownGrad> {
+  using ActivationEpilogue<DownGradEpilogue, ExpertsDownGrad>::problem;
 
-  template <typename A>
-  __device__ bool Finish(const Share&, int, A&) const {
-    return true;
-  }
-
-  template <int kWarps, typename Receiver>
-  __device__ __forceinline__ void Drain(const Share& share, int warp, Receiver& receiver) const {
-    WithActivation(problem.activation, [&](auto activation) TE_INLINE {
-      DrainAs<activation.value, kWarps>(share, warp, receiver);
-    });
-  }
-
- private:
-  template <Activation kActivation, int kWarps, typename Receiver>
+  template <typename Function, int kWarps, typename Receiver>
   __device__ __forceinline__ void DrainAs(const Share& share, int warp, Receiver& receiver) const {
     using G = typename Receiver::G;
-    static_assert(G::kStrips * kBlockSize == kWarpSize * kVectorSize);
     static_assert(G::kMaxHeight == kWarps * kWarpSize, "a lane holds one row's weight");
-    constexpr int kHalves = IsGated(kActivation) ? 2 : 1;
+    constexpr int kHalves = Function::kHalves;
     const int vectors = problem.expert_size / kVectorSize;
     const int vector = share.tile.column * kWarpSize + Lane();
     const int rows = vector < vectors ? share.rows.size : 0;
@@ -72,7 +58,7 @@ struct DownGradEpilogue {
         float dot = 0;
 #pragma unroll
         for (int i = 0; i < kVectorSize; ++i) {
-          const Activated a = Activate<kActivation>(gate[i], up[i]);
+          const Activated a = Function::Apply(gate[i], up[i], problem.activation.parameters);
           dot += g[i] * a.value;
           gate[i] = weight * g[i] * a.by_gate;
           up[i] = weight * g[i] * a.by_up;
@@ -96,6 +82,7 @@ struct DownGradEpilogue {
     }
   }
 
+ private:
   __device__ float Weight(const Share& share, int row) const {
     if (!problem.weights || row >= share.rows.size) return 1;
     return problem.weights[problem.row_slots.Slot(share.rows.begin + row)];
@@ -104,15 +91,14 @@ struct DownGradEpilogue {
   // Four lanes add up the terms of one row of the chunk, two to each part. Summing once a chunk
   // spares every row a chain of shuffles, each of which would queue behind wgmma's reads.
   __device__ void StoreDots(const Share& share, int top, int chunk_row, const Vector* terms) const {
-    static_assert(kWeightGradientColumns == kTileSize / 2);
+    static_assert(kColumnsPerPart == kTileSize / 2);
     const auto* own = reinterpret_cast<const float4*>(terms) + chunk_row * 8 + Lane() % 4 * 2;
     const float4 a = own[0], b = own[1];
     float dot = a.x + a.y + a.z + a.w + b.x + b.y + b.z + b.w;
     dot += __shfl_xor_sync(kAllLanes, dot, 1);
     const int64_t part = 2 * share.tile.column + Lane() % 4 / 2;
     const int row = top + chunk_row;
-    if (Lane() % 2 == 0 && row < share.rows.size &&
-        part * kWeightGradientColumns < problem.expert_size) {
+    if (Lane() % 2 == 0 && row < share.rows.size && part * kColumnsPerPart < problem.expert_size) {
       problem.dweight_parts[part * problem.groups.rows + share.rows.begin + row] = dot;
     }
   }

@@ -1,6 +1,6 @@
-#include "cuda/sm90/fp8.h"
 #include "cuda/sm90/fp8_up_epilogue.cuh"
 #include "cuda/sm90/math_fp8.cuh"
+#include "cuda/sm90/products.h"
 #include "cuda/sm90/ragged_rows.cuh"
 #include "cuda/sm90/store_epilogue.cuh"
 #include "cuda/sm90/tma_loaders.cuh"
@@ -8,40 +8,44 @@
 namespace te_jax::sm90 {
 namespace {
 
-template <typename T, typename Epilogue>
-Status LaunchFp8(const Epilogue& epilogue, const Groups& groups, const void* rows,
-                 const void* weights, const Fp8Scales& scales, int64_t depth, const Strips& strips,
+// The loaders see each pair of elements as one of 16 bits, so the depth is counted in `pairs`.
+template <typename T, typename Columns, typename Epilogue>
+Status LaunchFp8(const void* rows, const Columns& columns, const Epilogue& epilogue,
+                 const Groups& groups, const Fp8Scales& scales, int64_t pairs, const Strips& strips,
                  UnusedRows unused, const Launcher& launcher) {
-  Product<MathFp8<T>, ProductSchedule, RowLoader<Split::kRows>, ColumnLoader<Weights<Major::K>>,
-          Epilogue>
-      product{};
-  const int64_t pairs = depth / 2;
-  TE_RETURN_IF_ERROR(product.rows.Init(rows, groups.rows, pairs));
-  product.epilogue = epilogue;
+  Product<MathFp8<T>, ProductSchedule, RowLoader<Divided::kRows>, Columns, Epilogue> product{
+      {}, columns, epilogue};
+  TE_RETURN_IF_ERROR(product.rows.Init(rows, groups.rows, pairs, pairs));
   product.math.scales.Init(scales, groups.rows, strips);
-  return LaunchRaggedRows(product, groups, weights, pairs, strips, unused, launcher);
+  return LaunchRaggedRows(product, groups, pairs, strips, unused, launcher);
 }
 
 }  // namespace
 
-Status Launch(const Fp8GroupedGemm& problem, void* scratch, int sm_margin, cudaStream_t stream) {
+Status Launch(const Fp8GroupedGemm& problem, const Launcher& launcher) {
   const GroupedGemm& p = problem.product;
+  const int64_t pairs = p.k / 2;
+  ColumnLoader<Matrices<Major::K>> rhs;
+  TE_RETURN_IF_ERROR(rhs.Init(p.rhs, p.groups.count, pairs, p.n));
   return WithElementType(p.out_type, [&](auto element) {
     using T = decltype(element);
     StoreEpilogue<T, false> epilogue{};
-    TE_RETURN_IF_ERROR(epilogue.template Init<Split::kRows>(p));
-    return LaunchFp8<T>(epilogue, p.groups, p.lhs, p.rhs, problem.scales, p.k,
-                        Strips::Adjacent(p.n), UnusedRows::kZero, {scratch, sm_margin, stream});
+    TE_RETURN_IF_ERROR(epilogue.template Init<Divided::kRows>(p));
+    return LaunchFp8<T>(p.lhs, rhs, epilogue, p.groups, problem.scales, pairs,
+                        Strips::Adjacent(p.n), UnusedRows::kZero, launcher);
   });
 }
 
-Status Launch(const Fp8ExpertsUp& problem, void* scratch, int sm_margin, cudaStream_t stream) {
+Status Launch(const Fp8ExpertsUp& problem, const Launcher& launcher) {
   const ExpertsUp& p = problem.up;
+  const int64_t pairs = p.hidden_size / 2;
+  const Strips strips = StripsOf(p);
+  ColumnLoader<HalfMatrices<Major::K>> wi;
+  TE_RETURN_IF_ERROR(wi.Init({p.wi.gate, p.wi.up, p.wi.stride / 2}, p.groups.count, pairs, strips));
   return WithElementType(p.type, [&](auto element) {
     using T = decltype(element);
-    return LaunchFp8<T>(Fp8UpEpilogue<T>{p, problem.act_scales}, p.groups, p.x, p.wi,
-                        problem.scales, p.hidden_size, StripsOf(p), UnusedRows::kSkip,
-                        {scratch, sm_margin, stream});
+    return LaunchFp8<T>(p.x, wi, Fp8UpEpilogue<T>{p, strips, problem.act_scales}, p.groups,
+                        problem.scales, pairs, strips, UnusedRows::kSkip, launcher);
   });
 }
 

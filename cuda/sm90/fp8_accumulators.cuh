@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <cute/arch/copy_sm90.hpp>
 
-#include "cuda/sm90/elements.cuh"
+#include "cuda/common/elements.cuh"
 #include "cuda/sm90/pipeline.cuh"
 #include "cuda/sm90/wgmma.cuh"
 
@@ -11,7 +11,7 @@ namespace te_jax::sm90 {
 
 // A math thread's part of an FP8 tile. Its warp has 16 whole rows. The thread has two of them,
 // 8 apart, and of every 8 columns two: four sums, the first row's pair and then the second's.
-struct Fp8Accumulators : Geometry<Split::kRows> {
+struct Fp8Accumulators : Geometry<Divided::kRows> {
   static constexpr int kWarpRows = 16;
   static constexpr int kPerStrip = 32;
 

@@ -23,7 +23,7 @@ struct ThreadScales {
 
 // A block's, in shared memory.
 struct StepScales {
-  static constexpr int kRows = Geometry<Split::kRows>::kMaxHeight;
+  static constexpr int kRows = Geometry<Divided::kRows>::kMaxHeight;
 
   float2 rows[kRows / 2];  // Rows r and r + 8 of each 16, as a math thread has them.
   float2 columns;
@@ -38,9 +38,8 @@ class ScaleLoader {
     scales_ = scales;
     rows_ = rows;
     tile_stride_ = strips.tile_stride / kFp8Block;
-    // A gated weight's up half starts a block of its own.
-    half_stride_ = CeilDiv(strips.half_stride, kFp8Block);
-    column_blocks_ = strips.IsGated() ? 2 * half_stride_ : CeilDiv(strips.columns, kFp8Block);
+    half_stride_ = strips.IsGated() ? 0 : 1;
+    column_blocks_ = Fp8Blocks(strips.Width());
   }
 
   // Called by a whole warp.
@@ -52,8 +51,10 @@ class ScaleLoader {
       Copy(&to.rows->x + top + Lane(), own + top, top + own_row < share.rows.size);
     }
     const int block = share.tile.column * tile_stride_ + Lane() * half_stride_;
-    const int64_t first = (int64_t{share.tile.group} * column_blocks_ + block) * share.Blocks();
-    Copy(&to.columns.x + Lane(), scales_.weights + first + step,
+    // A group has few scales, so 32 bits hold these, and every step pays for fewer instructions.
+    const int stride = scales_.matrices.stride, in_group = block * share.Blocks() + step;
+    const float* view = static_cast<const float*>(scales_.matrices[Lane()]);
+    Copy(&to.columns.x + Lane(), view + int64_t{share.tile.group} * stride + in_group,
          Lane() < 2 && block < column_blocks_);
   }
 
@@ -64,8 +65,8 @@ class ScaleLoader {
 
   Fp8Scales scales_;
   int32_t rows_;
-  int32_t column_blocks_;  // Of a group's weights.
-  // Half h of the tile in column c has block c * tile_stride_ + h * half_stride_.
+  int32_t column_blocks_;  // Of a group's matrix, or of each of its halves.
+  // Half h of the tile in column c has block c * tile_stride_ + h * half_stride_ of view h.
   int32_t tile_stride_;
   int32_t half_stride_;
 };

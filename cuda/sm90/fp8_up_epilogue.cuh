@@ -4,10 +4,10 @@
 
 #include <cstdint>
 
+#include "cc/base/activations.h"
 #include "cc/base/experts.h"
 #include "cc/base/fp8.h"
-#include "cuda/sm90/activations.cuh"
-#include "cuda/sm90/elements.cuh"
+#include "cuda/common/elements.cuh"
 #include "cuda/sm90/fp8_accumulators.cuh"
 #include "cuda/sm90/pipeline.cuh"
 
@@ -23,18 +23,20 @@ struct Fp8UpEpilogue {
   using A = Fp8Accumulators;
 
   ExpertsUp problem;
+  Strips strips;
   float* act_scales;
 
   __device__ __forceinline__ bool Finish(const Share& share, int warp, A& accumulators) const {
     if (warp * A::kWarpRows < share.rows.size) {
       if (problem.input_weights) Weigh(share, warp, accumulators);
-      if (problem.bi) AddBias(share, accumulators);
-      WithActivation(problem.activation, [&](auto activation) TE_INLINE {
-        constexpr int kBlocks = IsGated(activation.value) ? 1 : 2;
+      if (problem.bi.gate) AddBias(share, accumulators);
+      Activations::With(problem.activation.row, [&](auto function) TE_INLINE {
+        using Function = decltype(function);
+        constexpr int kBlocks = 2 / Function::kHalves;
 #pragma unroll
         for (int i = 0; i < 2 * kBlocks; ++i) {
           Block128 act;
-          ActivateBlock<activation.value>(accumulators.sums + i / 2 * kPerHalf + i % 2 * 2, act);
+          ActivateBlock<Function>(accumulators.sums + i / 2 * kPerHalf + i % 2 * 2, act);
           QuantizeAndStore(act, share, A::Row(warp, i % 2), share.tile.column * kBlocks + i / 2);
         }
       });
@@ -47,38 +49,26 @@ struct Fp8UpEpilogue {
   __device__ __forceinline__ void Drain(const Share& share, int warp, Receiver& receiver) const {
     using G = typename Receiver::G;
     if (!problem.pre) return;
-    const int column = Column(share, Lane() * kVectorSize);
-    T* own = static_cast<T*>(problem.pre) + int64_t{share.rows.begin} * Width() + column;
+    const int column = strips.Column(share.tile.column, Lane() * kVectorSize);
+    T* own = static_cast<T*>(problem.pre) + int64_t{share.rows.begin} * strips.columns + column;
     const int rows = column == kNoColumn ? 0 : share.rows.size;
     for (int top = 0; top < share.rows.size; top += G::kChunkRows) {
       receiver.Acquire();
 #pragma unroll 4
       for (int row = top + warp; row < top + G::kChunkRows; row += kWarps) {
         const Vector pre = receiver.Read(row - top, Lane());
-        if (row < rows) __stcs(reinterpret_cast<Vector*>(own + int64_t{row} * Width()), pre);
+        if (row < rows) __stcs(reinterpret_cast<Vector*>(own + int64_t{row} * strips.columns), pre);
       }
       receiver.Release();
     }
   }
 
  private:
-  static constexpr int kNoColumn = -1;
   static constexpr int kPerHalf = 2 * A::kPerStrip;
 
   // A lane's part of 128 columns of one row: of every 8 columns, a pair of T.
   static constexpr int kPairs = kFp8Block / 8;
   using Block128 = uint32_t[kPairs];
-
-  __device__ int Width() const { return problem.expert_size * (IsGated(problem.activation) + 1); }
-
-  // Where a column of the tile lies in the pre-activations.
-  __device__ int Column(const Share& share, int in_tile) const {
-    const int size = problem.expert_size;
-    const bool gated = IsGated(problem.activation);
-    const int in_half = gated ? share.tile.column * kFp8Block + in_tile % kFp8Block
-                              : share.tile.column * kTileSize + in_tile;
-    return in_half >= size ? kNoColumn : in_half + (gated && in_tile >= kFp8Block ? size : 0);
-  }
 
   __device__ __forceinline__ void Weigh(const Share& share, int warp, A& accumulators) const {
     float weights[A::kPerColumn];
@@ -94,10 +84,12 @@ struct Fp8UpEpilogue {
   }
 
   __device__ __forceinline__ void AddBias(const Share& share, A& accumulators) const {
-    const T* bias = static_cast<const T*>(problem.bi) + int64_t{share.tile.group} * Width();
+    const int64_t first = share.tile.group * problem.bi.stride + Lane() % 4 * 2;
 #pragma unroll
     for (int pair = 0; pair < 2 * kPairs; ++pair) {
-      const int column = Max(0, Column(share, pair * 8)) + Lane() % 4 * 2;
+      const T* bias = static_cast<const T*>(problem.bi[pair / kPairs]) + first;
+      const int in_half = strips.InHalf(share.tile.column, pair * 8);
+      const int column = in_half < strips.Width() ? in_half : 0;
       const float2 values = Unpack<T>(*reinterpret_cast<const uint32_t*>(bias + column));
 #pragma unroll
       for (int i = 0; i < 4; ++i) accumulators.sums[4 * pair + i] += i % 2 ? values.y : values.x;
@@ -105,15 +97,16 @@ struct Fp8UpEpilogue {
   }
 
   // Rounds before and after, as the unfused stage does and as the backward pass will see it.
-  template <Activation kActivation>
-  __device__ __forceinline__ static void ActivateBlock(const float* sums, Block128& act) {
+  template <typename Function>
+  __device__ __forceinline__ void ActivateBlock(const float* sums, Block128& act) const {
+    const ActivationParameters& parameters = problem.activation.parameters;
     const auto rounded = [](const float* pair) { return Unpack<T>(Pack<T>(pair[0], pair[1])); };
 #pragma unroll
     for (int pair = 0; pair < kPairs; ++pair) {
       const float2 gate = rounded(sums + 4 * pair);
-      const float2 up = IsGated(kActivation) ? rounded(sums + kPerHalf + 4 * pair) : gate;
-      act[pair] = Pack<T>(Activate<kActivation>(gate.x, up.x).value,
-                          Activate<kActivation>(gate.y, up.y).value);
+      const float2 up = Function::kHalves == 2 ? rounded(sums + kPerHalf + 4 * pair) : gate;
+      act[pair] = Pack<T>(Function::Apply(gate.x, up.x, parameters).value,
+                          Function::Apply(gate.y, up.y, parameters).value);
     }
   }
 

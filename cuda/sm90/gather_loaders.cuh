@@ -8,7 +8,7 @@
 
 // Operands whose rows are tokens, read in place. TMA cannot gather on Hopper, so two warps copy
 // 16 bytes a lane. Such copies cannot be multicast: a gathered operand is always the one that the
-// cluster splits. `Gather` calls `fill(copy)` once a step, and that calls `copy(blocks)`.
+// cluster divides.
 //
 // Eight lanes copy 128 bytes of a row, so the two warps cover an octet of rows at a time. Each
 // address serves several copies, which makes ptxas give it registers of its own. A copy that reuses
@@ -30,8 +30,8 @@ struct Tokens {
   __device__ static int OwnRow(int warp) { return 4 * warp + Lane() / 8; }
   __device__ static int OwnVector() { return Lane() % 8; }
 
-  // Each lane looks up one of the 32 rows that its warp copies of a block's 64.
-  __device__ static int RowToLookUp(int warp) { return Lane() / 4 * 8 + 4 * warp + Lane() % 4; }
+  // The eight lanes that copy a row of every octet each look up one of those rows.
+  __device__ static int RowToLookUp(int warp) { return Lane() % kOctets * 8 + OwnRow(warp); }
 
   __device__ uint32_t Token(int32_t slot) const {
     return uint32_t(row_slots.Clamp(slot)) / uint32_t(row_slots.top_k);
@@ -43,7 +43,7 @@ struct Tokens {
     const Vector* origin = data + first_vector + OwnVector();
 #pragma unroll
     for (int octet = 0; octet < kOctets; ++octet) {
-      const uint32_t own = __shfl_sync(kAllLanes, token, 4 * octet + Lane() / 8);
+      const uint32_t own = __shfl_sync(kAllLanes, token, octet, /*width=*/kOctets);
       asm("mad.wide.u32 %0, %1, %2, %3;"
           : "=l"(addresses[octet])
           : "r"(own), "r"(uint32_t(row_vectors * sizeof(Vector))), "l"(origin));

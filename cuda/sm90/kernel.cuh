@@ -4,30 +4,31 @@
 
 #include <cstdint>
 #include <cute/arch/cluster_sm90.hpp>
-#include <cute/arch/copy_sm90_desc.hpp>
 
 #include "cuda/common/device.h"
 #include "cuda/sm90/launch.cuh"
 #include "cuda/sm90/pipeline.cuh"
-#include "cuda/sm90/plan.h"
+#include "cuda/sm90/policies.cuh"
+#include "cuda/sm90/products.h"
 #include "cuda/sm90/scheduler.cuh"
+#include "cuda/sm90/work_list.h"
 
 // The persistent kernel behind every product on SM90. A block's warps are, in order: one that
 // starts TMA loads, one that draws tiles, those that copy tokens or scales, those of the epilogue,
 // and two warpgroups of math warps. pipeline.cuh has the rings that join them.
 namespace te_jax::sm90 {
 
-// A product is one choice of each policy, and is the kernel's only parameter.
-template <typename Math_, typename Schedule_, typename Rows_, typename Columns_, typename Epilogue>
+// A product is one choice of each policy in policies.cuh, and is the kernel's only parameter.
+template <typename Math_, typename Schedule_, typename Rows_, typename Columns_, typename Epilogue_>
 struct Product {
   using Math = Math_;
   using Schedule = Schedule_;
   using Rows = Rows_;
   using Columns = Columns_;
+  using Epilogue = Epilogue_;
   using Shared = typename Math::Shared;
-  static constexpr Split kSplit = Math::kSplit;
+  static constexpr Divided kDivided = Math::kDivided;
   static constexpr bool kGathers = Rows::kGathers || Columns::kGathers;
-  static_assert(!kGathers || Rows::kGathers == (kSplit == Split::kRows), "gathers are not shared");
 
   // The warps that load with cp.async: tokens, or scales.
   static constexpr int kCopyWarps = kGathers ? 2 : Math::kScaled ? 1 : 0;
@@ -49,7 +50,7 @@ struct Product {
   Math math;
   Schedule schedule;
   Strips strips;
-  Plan* plan;
+  WorkList* work;
 };
 
 template <typename P>
@@ -60,7 +61,7 @@ __device__ __forceinline__ void RunTmaLoader(const P& product, typename P::Share
   uint32_t position = 0;
   ForEachTile<typename P::Math>(shared, [&](const Share& share) {
     int bytes = 0;
-    if constexpr (!P::Columns::kGathers) bytes += P::Columns::template Bytes<P::kSplit>(share);
+    if constexpr (!P::Columns::kGathers) bytes += P::Columns::template Bytes<P::kDivided>(share);
     if constexpr (!P::Rows::kGathers) bytes += P::Rows::Bytes(share);
 
     const int steps = share.Blocks();
@@ -76,10 +77,10 @@ __device__ __forceinline__ void RunTmaLoader(const P& product, typename P::Share
         Block* blocks = shared.StageAt(position).blocks;
         full.arrive_and_expect_tx(bytes);
         if constexpr (!P::Columns::kGathers) {
-          product.columns.template Load<P::kSplit>(share, product.strips, step, blocks, full);
+          product.columns.template Load<P::kDivided>(share, product.strips, step, blocks, full);
         }
         if constexpr (!P::Rows::kGathers) {
-          product.rows.Load(share, step, blocks + Geometry<P::kSplit>::kStrips, full);
+          product.rows.Load(share, step, blocks + Geometry<P::kDivided>::kStrips, full);
         }
       }
     }
@@ -89,7 +90,7 @@ __device__ __forceinline__ void RunTmaLoader(const P& product, typename P::Share
 template <typename P>
 __device__ __forceinline__ void RunGatherLoader(const P& product, typename P::Shared& shared,
                                                 int warp) {
-  using G = Geometry<P::kSplit>;
+  using G = Geometry<P::kDivided>;
   uint32_t position = 0;
   const auto fill = [&](auto copy) {
     shared.stages.WaitEmpty(position);
@@ -143,8 +144,8 @@ __global__ void __cluster_dims__(kClusterSize) __launch_bounds__(P::kThreads, 1)
     shared.tiles.Init(1, kClusterSize * (1 + P::kCopyWarps + P::kEpilogueWarps + kMathWarps));
     shared.tile_wanted.init(1);
     cutlass::arch::fence_barrier_init();
-    if constexpr (!P::Rows::kGathers) cute::prefetch_tma_descriptor(&product.rows.map);
-    if constexpr (!P::Columns::kGathers) cute::prefetch_tma_descriptor(&product.columns.map);
+    if constexpr (!P::Rows::kGathers) product.rows.Prefetch();
+    if constexpr (!P::Columns::kGathers) product.columns.Prefetch();
   }
   cute::cluster_sync();
   cudaGridDependencySynchronize();
@@ -156,7 +157,7 @@ __global__ void __cluster_dims__(kClusterSize) __launch_bounds__(P::kThreads, 1)
       // Not sooner: the next kernel's waiting blocks would fill the SMs that the margin leaves.
       cudaTriggerProgrammaticLaunchCompletion();
     } else if (warp == 1) {
-      if (cute::block_rank_in_cluster() == 0) RunScheduler(product.schedule, product.plan, shared);
+      if (cute::block_rank_in_cluster() == 0) RunScheduler(product.schedule, product.work, shared);
     } else if constexpr (P::kGathers) {
       RunGatherLoader(product, shared, warp - 2);
     } else if (warp < P::kFirstEpilogueWarp) {
@@ -177,17 +178,10 @@ __global__ void __cluster_dims__(kClusterSize) __launch_bounds__(P::kThreads, 1)
   cute::cluster_wait();
 }
 
-// Where a product runs.
-struct Launcher {
-  void* scratch;
-  int sm_margin;
-  cudaStream_t stream;
-};
-
 template <typename P>
 Status LaunchProduct(const P& product, const Launcher& launcher) {
+  static_assert(KeepsContracts<P>());
   constexpr int kSharedBytes = sizeof(typename P::Shared);
-  static_assert(kSharedBytes <= 227 * 1024);
   DeviceInfo device;
   TE_RETURN_IF_ERROR(CurrentDevice(&device));
   // The limit belongs to a device, and raising it at every call would add to the host's time.

@@ -2,8 +2,8 @@
 
 #include <cstdint>
 
+#include "cc/base/constant.h"
 #include "cuda/sm90/accumulators.cuh"
-#include "cuda/sm90/constant.cuh"
 #include "cuda/sm90/pipeline.cuh"
 #include "cuda/sm90/scheduler.cuh"
 #include "cuda/sm90/wgmma.cuh"
@@ -13,11 +13,12 @@ namespace te_jax::sm90 {
 // The math warps for bf16 and fp16. They compute the transpose of the result. That puts the ragged
 // axis on wgmma's N, which takes any multiple of 8, so a group wastes at most 15 rows where tiles
 // of 128 would waste up to 127.
-template <typename T, Split kSplit_>
+template <typename T, Divided kDivided_>
 struct Math16Bit {
-  static constexpr Split kSplit = kSplit_;
-  using G = Geometry<kSplit>;
-  using Sender = ChunkSender<T, kSplit>;
+  static constexpr Divided kDivided = kDivided_;
+  using G = Geometry<kDivided>;
+  using Sums = Accumulators<kDivided>;
+  using Sender = ChunkSender<T, kDivided>;
   using Shared = typename Sender::Shared;
   static constexpr bool kScaled = false;
   static constexpr int kRowStep = 16;
@@ -25,7 +26,7 @@ struct Math16Bit {
 
   template <typename P>
   __device__ __forceinline__ static void Run(const P& product, Shared& shared, int warp) {
-    Accumulators<kSplit> accumulators;
+    Accumulators<kDivided> accumulators;
     Sender sender(shared, warp);
     uint32_t position = 0;
     ForEachTile<Math16Bit>(shared, [&](const Share& share) TE_INLINE {
@@ -52,7 +53,7 @@ struct Math16Bit {
   template <typename P, int kHeight>
   __device__ __forceinline__ static void Mainloop(const Share& share, Shared& shared, int warp,
                                                   uint32_t& position,
-                                                  Accumulators<kSplit>& accumulators,
+                                                  Accumulators<kDivided>& accumulators,
                                                   Sender& sender) {
     constexpr int kMaxZeroSlices = P::Schedule::kRaggedReduction ? kSlices - 1 : 0;
     int zero_slices = share.LeadingZeros() / kSliceSize;

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "cuda/sm90/constant.cuh"
+#include "cc/base/constant.h"
 #include "cuda/sm90/fp8_accumulators.cuh"
 #include "cuda/sm90/fp8_scales.cuh"
 #include "cuda/sm90/pipeline.cuh"
@@ -19,8 +19,8 @@ namespace te_jax::sm90 {
 // products leave no registers to hold chunks in, so all four have a slot, at a stage's cost.
 template <typename T>
 struct MathFp8 {
-  static constexpr Split kSplit = Split::kRows;
-  using A = Fp8Accumulators;
+  static constexpr Divided kDivided = Divided::kRows;
+  using Sums = Fp8Accumulators;
   static constexpr bool kScaled = true;
   static constexpr int kHeightStep = kBlockSize;  // A warpgroup's rows.
   static constexpr int kRowStep = kClusterSize * kHeightStep;
@@ -30,7 +30,9 @@ struct MathFp8 {
     // With a slot to spare, a step's scales can set out before its stage is free.
     StepScales scale_slots[kStages + 1];
 
-    __device__ auto& ScalesAt(uint32_t position) { return scale_slots[position % (kStages + 1)]; }
+    __device__ StepScales& ScalesAt(uint32_t position) {
+      return scale_slots[position % (kStages + 1)];
+    }
   };
 
   ScaleLoader scales;
@@ -38,7 +40,7 @@ struct MathFp8 {
   template <typename P>
   __device__ __forceinline__ static void Run(const P& product, Shared& shared, int warp) {
     Cursor at{shared, Operand<Major::K>(shared.stage_slots->blocks)};
-    A accumulators;
+    Sums accumulators;
     uint32_t chunk_position = 0;
     int unsent_chunks = 0;
     // A tile is sent once the next has its first products under way.
@@ -54,7 +56,7 @@ struct MathFp8 {
         if (share.Blocks() == 0) return;
         Idle(share.Blocks(), at);
       }
-      if (product.epilogue.Finish(share, warp, accumulators)) unsent_chunks = A::Chunks(share);
+      if (product.epilogue.Finish(share, warp, accumulators)) unsent_chunks = Sums::Chunks(share);
     });
     send();
   }
@@ -95,15 +97,15 @@ struct MathFp8 {
   //
   // Measure after any change: a dozen more instructions among the wgmma cost about 2%.
   template <typename Send>
-  __device__ __forceinline__ static void Mainloop(int steps, Cursor& at, int warp, A& accumulators,
-                                                  Send send_previous_tile) {
-    constexpr int kLast = A::kStrips - 1;
-    float products[2][A::kPerStrip];
+  __device__ __forceinline__ static void Mainloop(int steps, Cursor& at, int warp,
+                                                  Sums& accumulators, Send send_previous_tile) {
+    constexpr int kLast = Sums::kStrips - 1;
+    float products[2][Sums::kPerStrip];
     // Left undefined, these would take up their registers throughout the kernel.
     for (float& x : products[kLast % 2]) x = 0;
-    float2 factors[A::kStrips] = {};
+    float2 factors[Sums::kStrips] = {};
     const auto start = [&](int strip) TE_INLINE {
-      const auto rows = at.stage.At(A::kStrips + uint32_t(warp) / 4, 0);
+      const auto rows = at.stage.At(Sums::kStrips + uint32_t(warp) / 4, 0);
       cute::warpgroup_arrive();
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice) {

@@ -7,7 +7,7 @@
 #include <cstdint>
 
 #include "cuda/common/warp.cuh"
-#include "cuda/sm90/schedule.h"
+#include "cuda/schedule/schedule.h"
 
 // The shared memory of a block, and the rings through which its warps hand work to each other.
 namespace te_jax::sm90 {
@@ -16,8 +16,6 @@ inline constexpr int kClusterSize = 2;
 
 // Two warpgroups, each with half of the block's share.
 inline constexpr int kMathWarps = 8;
-
-__device__ __forceinline__ int Lane() { return threadIdx.x % kWarpSize; }
 
 // Tells the compiler that every lane holds the same value, so that it can branch on it freely.
 __device__ __forceinline__ int Uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
@@ -75,9 +73,9 @@ struct Ring {
 };
 
 // The shape of a block's part of a tile, with columns in strips of 64.
-template <Split kSplit>
+template <Divided kDivided>
 struct Geometry {
-  static constexpr int kStripsPerWarpgroup = kSplit == Split::kColumns ? 1 : 2;
+  static constexpr int kStripsPerWarpgroup = kDivided == Divided::kColumns ? 1 : 2;
   static constexpr int kStrips = 2 * kStripsPerWarpgroup;
   static constexpr int kMaxHeight = kTileSize / kStripsPerWarpgroup;
 
@@ -86,7 +84,7 @@ struct Geometry {
 
   // The tile's strip that is the block's first.
   __device__ static int FirstStrip(const Share& share) {
-    return kSplit == Split::kColumns ? kStrips * share.rank : 0;
+    return kDivided == Divided::kColumns ? kStrips * share.rank : 0;
   }
   __device__ static int Chunks(const Share& share) { return CeilDiv(share.rows.size, kChunkRows); }
 };
@@ -140,7 +138,7 @@ __device__ __forceinline__ void ArriveAfterCopies(const Barrier& barrier) {
 template <typename Math>
 class ChunkReceiver {
  public:
-  using G = Geometry<Math::kSplit>;
+  using G = Geometry<Math::kDivided>;
 
   __device__ explicit ChunkReceiver(typename Math::Shared& shared) : shared_(shared) {}
 

@@ -3,26 +3,26 @@
 #include "cc/base/experts.h"
 #include "cc/base/groups.h"
 #include "cuda/sm90/kernel.cuh"
-#include "cuda/sm90/plan.h"
+#include "cuda/sm90/work_list.h"
 
 namespace te_jax::sm90 {
 
 inline Strips StripsOf(const ExpertsUp& problem) {
-  return IsGated(problem.activation) ? Strips::Gated(problem.expert_size)
-                                     : Strips::Adjacent(problem.expert_size);
+  return problem.activation.Halves() == 2 ? Strips::Gated(problem.expert_size)
+                                          : Strips::Adjacent(problem.expert_size);
 }
 
-// Plans and launches a product of ragged rows and each group's `weights`. The product's rows and
-// epilogue are set up already. `depth` is the reduction's length in 16-bit elements.
+// Lists the work of ragged rows times each group's matrix, and launches it. The product's loaders
+// and epilogue are set up already. `depth` is the reduction's length in 16-bit elements.
 template <typename P>
-Status LaunchRaggedRows(P& product, const Groups& groups, const void* weights, int64_t depth,
-                        const Strips& strips, UnusedRows unused, const Launcher& launcher) {
-  TE_RETURN_IF_ERROR(product.columns.Init(weights, groups.count, depth, strips.columns));
+Status LaunchRaggedRows(P& product, const Groups& groups, int64_t depth, const Strips& strips,
+                        UnusedRows unused, const Launcher& launcher) {
   product.strips = strips;
   product.schedule = ProductSchedule::For(depth, strips.Tiles(), P::Math::kRowStep);
 
-  product.plan = static_cast<Plan*>(launcher.scratch);
-  TE_RETURN_IF_ERROR(PlanProduct(groups, product.schedule, unused, product.plan, launcher.stream));
+  product.work = static_cast<WorkList*>(launcher.scratch);
+  TE_RETURN_IF_ERROR(
+      ListProductWork(groups, product.schedule, unused, product.work, launcher.stream));
   return LaunchProduct(product, launcher);
 }
 

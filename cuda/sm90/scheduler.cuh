@@ -4,7 +4,7 @@
 #include <cute/arch/cluster_sm90.hpp>
 
 #include "cuda/sm90/pipeline.cuh"
-#include "cuda/sm90/plan.h"
+#include "cuda/sm90/work_list.h"
 
 namespace te_jax::sm90 {
 
@@ -29,12 +29,12 @@ __device__ __forceinline__ void SendTile(const Tile& tile, Tile& slot, Barrier& 
 // The warp that draws a cluster's tiles. Drawing from a counter evens out tiles of different
 // lengths, and a cluster that another stream keeps off the GPU holds none back.
 template <typename Schedule, typename Shared>
-__device__ void RunScheduler(const Schedule& schedule, Plan* plan, Shared& shared) {
+__device__ void RunScheduler(const Schedule& schedule, WorkList* work, Shared& shared) {
   // The warp holds a window of 32 spans. Items only grow, so the window only moves on.
-  const Span* own = plan->spans() + Lane();
+  const Span* own = work->spans() + Lane();
   Span span = *own;
   for (uint32_t position = 0;; ++position) {
-    const int32_t item = Uniform(Lane() == 0 ? atomicAdd(&plan->next_item, 1) : 0);
+    const int32_t item = Uniform(Lane() == 0 ? atomicAdd(&work->next_item, 1) : 0);
     uint32_t later;
     while (!(later = __ballot_sync(kAllLanes, item < span.end_item))) span = *(own += kWarpSize);
 
@@ -68,7 +68,7 @@ __device__ __forceinline__ void ForEachTile(typename Math::Shared& shared, Work 
     if (tile.rows.size == 0) return;
     __syncwarp();
     shared.tiles.Empty(position).arrive(/*cta_id=*/0, Lane() == 0);
-    work(ShareOf(tile, Math::kSplit, Math::kHeightStep, rank));
+    work(ShareOf(tile, Math::kDivided, Math::kHeightStep, rank));
     __syncwarp();
   }
 }

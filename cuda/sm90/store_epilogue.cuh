@@ -4,42 +4,49 @@
 #include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/copy_sm90_tma.hpp>
 
-#include "cc/base/grouped_gemm.h"
-#include "cuda/sm90/constant.cuh"
+#include "cc/base/constant.h"
+#include "cc/base/gemm.h"
 #include "cuda/sm90/pipeline.cuh"
 #include "cuda/sm90/tensor_map.h"
 
-// An epilogue has two parts. The math warps call `Finish` on the fp32 sums; if it returns true
-// they round the sums and send them in chunks, which the epilogue's warps take in `Drain`.
 namespace te_jax::sm90 {
 
 // Writes the product as it is. 16-bit results go through shared memory and leave by TMA;
 // fp32 results and partial tiles leave straight from the registers.
-template <typename T, bool kWeightGrad>
+//
+// A weight gradient may have two results. Its strips are then gated, and each half of a tile goes
+// to a result of its own.
+template <typename T, bool kWeightGrad, int kResults = 1>
 struct StoreEpilogue {
-  // The result as overlapping windows of a chunk's rows; window r ends just before row r. A store
+  static_assert(kResults == 1 || (kWeightGrad && kResults == 2));
+  static constexpr int kWidth = kTileSize / kResults;  // A tile's columns in each result.
+
+  // Each result as overlapping windows of a chunk's rows; window r ends just before row r. A store
   // that starts inside a window is cut at its end, and so spares the next tile's rows.
-  CUtensorMap windows;
-  void* out;
+  CUtensorMap windows[kResults];
+  void* out[kResults];
   int32_t group_rows;  // 0 if the groups share one matrix.
-  int32_t columns;
+  int32_t columns;     // Of each result.
   bool fp32;
   bool accumulate;   // Weight gradients only.
   float* partials;   // Weight gradients only.
   const void* bias;  // Products only: [G, columns] of the result's type, or null.
 
-  template <Split kSplit>
+  template <Divided kDivided>
   Status Init(const GroupedGemm& problem) {
+    out[0] = problem.out;
     bias = problem.bias;
-    return InitResult<kSplit>(problem, problem.groups.rows);
+    return InitResults<kDivided>(problem, problem.groups.rows);
   }
 
-  template <Split kSplit>
-  Status Init(const GroupedWeightGrad& problem, float* partial_tiles) {
+  template <Divided kDivided>
+  Status Init(const GroupedWeightGrad& problem, void* out_up, float* partial_tiles) {
+    out[0] = problem.out;
+    if constexpr (kResults == 2) out[1] = out_up;
     group_rows = problem.k;
     accumulate = problem.accumulate;
     partials = partial_tiles;
-    return InitResult<kSplit>(problem, problem.groups.count * problem.k);
+    return InitResults<kDivided>(problem, problem.groups.count * problem.k);
   }
 
   template <typename A>
@@ -55,7 +62,7 @@ struct StoreEpilogue {
       return true;
     }
     AddOperands<float>(share, warp, accumulators);
-    ForEachSum(share, warp, accumulators, Corner<float>(share), columns,
+    ForEachSum(share, warp, accumulators, Corner<float>(share, ResultOfWarp(warp)), columns,
                [](float& sum, float& element) { element = sum; });
     return false;
   }
@@ -63,6 +70,8 @@ struct StoreEpilogue {
   template <int kWarps, typename Receiver>
   __device__ __forceinline__ void Drain(const Share& share, int warp, Receiver& receiver) const {
     using G = typename Receiver::G;
+    static_assert(kResults == 1 || (G::kStrips * kBlockSize == kTileSize && kWarps == G::kStrips),
+                  "a block has both halves, and no thread has columns of both");
     if (share.Blocks() == 0) {
       constexpr int kThreads = kWarps * kWarpSize;
       const int thread = warp * kWarpSize + Lane();
@@ -79,10 +88,11 @@ struct StoreEpilogue {
       if (cute::elect_one_sync()) {
         cute::tma_store_fence();
         for (int strip = warp; strip < G::kStrips; strip += kWarps) {
-          const int column =
-              share.tile.column * kTileSize + (G::FirstStrip(share) + strip) * kBlockSize;
+          const int in_tile = (G::FirstStrip(share) + strip) * kBlockSize,
+                    result = ResultOf(in_tile);
+          const int column = Origin(share, result) + in_tile;
           if (column >= columns) break;
-          cute::SM90_TMA_STORE_3D::copy(&windows, receiver.Strip(strip), column,
+          cute::SM90_TMA_STORE_3D::copy(&windows[result], receiver.Strip(strip), column,
                                         G::kChunkRows - rows, end);
         }
         cute::tma_store_arrive();
@@ -93,31 +103,45 @@ struct StoreEpilogue {
   }
 
  private:
-  template <Split kSplit, typename Problem>
-  Status InitResult(const Problem& problem, int64_t rows) {
-    out = problem.out;
+  template <Divided kDivided, typename Problem>
+  Status InitResults(const Problem& problem, int64_t rows) {
     columns = problem.n;
     fp32 = problem.out_type == DType::kF32;
 
     if (fp32) return Status::Ok();
-    constexpr int kRows = Geometry<kSplit>::kChunkRows;
-    const T* before_start = static_cast<T*>(out) - kRows * problem.n;
-    return EncodeTensorMap({before_start, rows + 1, kRows, columns, columns}, kRows, &windows);
+    constexpr int kRows = Geometry<kDivided>::kChunkRows;
+    for (int result = 0; result < kResults; ++result) {
+      const T* before_start = static_cast<T*>(out[result]) - kRows * problem.n;
+      TE_RETURN_IF_ERROR(EncodeTensorMap({before_start, rows + 1, kRows, columns, columns}, kRows,
+                                         &windows[result]));
+    }
+    return Status::Ok();
   }
 
   __device__ int FirstRow(const Share& share) const {
     return share.tile.group * group_rows + share.rows.begin;
   }
 
-  __device__ int ColumnsLeft(const Share& share) const {
-    return columns - share.tile.column * kTileSize;
+  __device__ static int ResultOf(int in_tile) { return kResults == 1 ? 0 : in_tile / kWidth; }
+
+  // With two results, each math warpgroup has the sums of one.
+  __device__ static int ResultOfWarp(int warp) { return kResults == 1 ? 0 : warp / 4; }
+
+  // What turns a column of the tile into a column of the result that it lies in.
+  __device__ static int Origin(const Share& share, int result) {
+    return (share.tile.column - result) * kWidth;
   }
 
-  // The result at the share's first row and the tile's first column.
+  // The column of the tile at which that result ends.
+  __device__ int ColumnsLeft(const Share& share, int result = 0) const {
+    return columns - Origin(share, result);
+  }
+
+  // That result at the share's first row, where the tile's first column would lie.
   template <typename Out>
-  __device__ Out* Corner(const Share& share) const {
-    return static_cast<Out*>(out) + int64_t{FirstRow(share)} * columns +
-           share.tile.column * kTileSize;
+  __device__ Out* Corner(const Share& share, int result) const {
+    return static_cast<Out*>(out[result]) + int64_t{FirstRow(share)} * columns +
+           Origin(share, result);
   }
 
   // Calls `visit(sum, element)` for each of the thread's sums that lies inside the result.
@@ -125,8 +149,10 @@ struct StoreEpilogue {
   __device__ __forceinline__ void ForEachSum(const Share& share, int warp, A& accumulators,
                                              Out* corner, int64_t row_stride, Visit visit) const {
     accumulators.ForEachColumn(share, warp, [&](float* sums, int column) TE_INLINE {
-      if (column >= ColumnsLeft(share)) return;
-      const int rows_left = share.rows.size - A::Row(warp, 0);
+      if (column >= ColumnsLeft(share, ResultOfWarp(warp))) return;
+      int rows_left = share.rows.size - A::Row(warp, 0);
+      // Otherwise the columns share their rows' comparisons, and keeping those spills registers.
+      asm volatile("" : "+r"(rows_left));
       Out* element = corner + A::Row(warp, 0) * row_stride + column;
 #pragma unroll
       for (int i = 0; i < A::kPerColumn; ++i) {
@@ -141,7 +167,7 @@ struct StoreEpilogue {
   __device__ __forceinline__ void AddOperands(const Share& share, int warp, A& accumulators) const {
     if constexpr (kWeightGrad) {
       if (!accumulate) return;
-      ForEachSum(share, warp, accumulators, Corner<Out>(share), columns,
+      ForEachSum(share, warp, accumulators, Corner<Out>(share, ResultOfWarp(warp)), columns,
                  [](float& sum, const Out& element) { sum += float(element); });
     } else if (bias) {
       const Out* own_bias = static_cast<const Out*>(bias) + int64_t{share.tile.group} * columns +
@@ -163,8 +189,8 @@ struct StoreEpilogue {
 #pragma unroll
     for (int left = 0; left < kRowVectors; left += kAcross) {
       const int column = G::FirstStrip(share) * kBlockSize + (left + thread % kAcross) * kPerVector;
-      if (column >= ColumnsLeft(share)) return;
-      Out* top = Corner<Out>(share) + column;
+      if (column >= ColumnsLeft(share, ResultOf(column))) return;
+      Out* top = Corner<Out>(share, ResultOf(column)) + column;
       for (int row = thread / kAcross; row < share.rows.size; row += kThreads / kAcross) {
         *reinterpret_cast<Vector*>(top + int64_t{row} * columns) = Vector{};
       }

@@ -15,6 +15,7 @@ struct MatrixStack {
   int64_t rows;
   int64_t columns;
   int64_t stride;  // Between matrices, in elements.
+  int64_t row_stride = columns;
 };
 
 // Describes loads of `box_rows` x 64 elements into shared memory with the 128-byte swizzle.

@@ -1,19 +1,22 @@
 #pragma once
 
 #include <cstdint>
+#include <cute/arch/copy_sm90_desc.hpp>
 #include <cute/arch/copy_sm90_tma.hpp>
 
+#include "cc/base/halves.h"
 #include "cc/base/status.h"
 #include "cuda/sm90/pipeline.cuh"
 #include "cuda/sm90/tensor_map.h"
 #include "cuda/sm90/wgmma.cuh"
 
-// Operands that TMA loads. One thread calls `Load` to start one step of the reduction on its way,
-// and `Bytes` is how much then arrives in each block, the other block's multicasts included.
+// Operands that TMA loads.
 namespace te_jax::sm90 {
 
 struct TensorMap {
   CUtensorMap map;
+
+  __device__ void Prefetch() const { cute::prefetch_tma_descriptor(&map); }
 
   template <bool kMulticast>
   __device__ void Load(void* to, Barrier& full, int column, int row, int matrix) const {
@@ -31,15 +34,20 @@ struct TensorMap {
 
 // A source gives 64x64 blocks: 64 of the result's rows or columns from `begin` on, at one step.
 
-// Each group's weights: [G, N, K] if the reduction is contiguous, else [G, K, N].
+// Each group's matrix: [G, N, K] if the reduction is contiguous, else [G, K, N].
 template <Major kMajor_>
-struct Weights : TensorMap {
+struct Matrices : TensorMap {
   static constexpr Major kMajor = kMajor_;
 
   Status Init(const void* data, int64_t groups, int64_t k, int64_t n) {
-    const bool transposed = kMajor == Major::K;
-    return EncodeTensorMap({data, groups, transposed ? n : k, transposed ? k : n, k * n},
-                           kBlockSize, &map);
+    return Init(data, groups, k, n, kMajor == Major::K ? n * k : n);
+  }
+
+  // A view of N of some wider matrices' columns. They lie in runs, one every `stride` elements: a
+  // run for each group if the reduction is contiguous, else for each row.
+  Status Init(const void* data, int64_t groups, int64_t k, int64_t n, int64_t stride) {
+    if (kMajor == Major::K) return EncodeTensorMap({data, groups, n, k, stride}, kBlockSize, &map);
+    return EncodeTensorMap({data, groups, k, n, k * stride, stride}, kBlockSize, &map);
   }
 
   template <bool kMulticast>
@@ -51,6 +59,33 @@ struct Weights : TensorMap {
     } else {
       Load<kMulticast>(to, full, begin, depth, share.tile.group);
     }
+  }
+};
+
+// The matrices of an up stage, with a descriptor for each half. A ColumnLoader gives the first
+// block of a cluster the gate's strips, and the second block the up half's.
+template <Major kMajor_>
+struct HalfMatrices {
+  static constexpr Major kMajor = kMajor_;
+
+  Matrices<kMajor> halves[kClusterSize];
+  int32_t up_begin;  // The first of the strips' columns that lies in the second view.
+
+  Status Init(const Halves& views, int64_t groups, int64_t k, const Strips& strips) {
+    up_begin = strips.IsGated() ? strips.Width() : 0;
+    TE_RETURN_IF_ERROR(halves[0].Init(views.gate, groups, k, strips.Width(), views.stride));
+    return halves[1].Init(views.up, groups, k, strips.Width(), views.stride);
+  }
+
+  __device__ void Prefetch() const {
+    for (const auto& half : halves) half.Prefetch();
+  }
+
+  template <bool kMulticast>
+  __device__ void LoadBlock(const Share& share, int begin, int step, Block* to,
+                            Barrier& full) const {
+    halves[share.rank].template LoadBlock<kMulticast>(share, begin - share.rank * up_begin, step,
+                                                      to, full);
   }
 };
 
@@ -77,15 +112,15 @@ template <typename Source>
 struct ColumnLoader : Source {
   static constexpr bool kGathers = false;
 
-  template <Split kSplit>
+  template <Divided kDivided>
   __device__ static int Bytes(const Share&) {
-    return Geometry<kSplit>::kStrips * sizeof(Block);
+    return Geometry<kDivided>::kStrips * sizeof(Block);
   }
 
-  template <Split kSplit>
+  template <Divided kDivided>
   __device__ void Load(const Share& share, const Strips& strips, int step, Block* to,
                        Barrier& full) const {
-    constexpr bool kMulticast = kSplit == Split::kRows;
+    constexpr bool kMulticast = kDivided == Divided::kRows;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int strip = 2 * share.rank + i;
@@ -112,15 +147,15 @@ struct TransposedRowLoader : ReducedRows {
 
 // A product's left operand, in boxes of rows. If the blocks share it, they load its boxes by turns.
 // The last box may reach into the next group: those rows affect only results that are not stored.
-template <Split kSplit>
+template <Divided kDivided>
 struct RowLoader : TensorMap {
   static constexpr Major kMajor = Major::K;
   static constexpr bool kGathers = false;
-  static constexpr bool kMulticast = kSplit == Split::kColumns;
+  static constexpr bool kMulticast = kDivided == Divided::kColumns;
   static constexpr int kBoxRows = kMulticast ? 32 : 64;
 
-  Status Init(const void* data, int64_t rows, int64_t columns) {
-    return EncodeTensorMap({data, 1, rows, columns, rows * columns}, kBoxRows, &map);
+  Status Init(const void* data, int64_t rows, int64_t columns, int64_t row_stride) {
+    return EncodeTensorMap({data, 1, rows, columns, rows * row_stride, row_stride}, kBoxRows, &map);
   }
 
   __device__ static int Bytes(const Share& share) {
@@ -130,13 +165,42 @@ struct RowLoader : TensorMap {
   __device__ void Load(const Share& share, int step, Block* to, Barrier& full) const {
     constexpr int kStride = (kMulticast ? kClusterSize : 1) * kBoxRows;
 #pragma unroll
-    for (int top = 0; top < Geometry<kSplit>::kMaxHeight; top += kStride) {
+    for (int top = 0; top < Geometry<kDivided>::kMaxHeight; top += kStride) {
       const int row = top + (kMulticast ? share.rank * kBoxRows : 0);
       if (row >= share.rows.size) break;
       TensorMap::Load<kMulticast>(reinterpret_cast<char*>(to) + row * kSwizzleBytes, full,
                                   step * kBlockSize, share.rows.begin + row, 0);
     }
   }
+};
+
+// Two operands, one after the other along the reduction. Each has a descriptor of its own, so the
+// last step of each ends in zeros and not in the other's elements.
+template <typename Loader>
+struct Chained : Loader {
+  Loader second;
+  int32_t first_steps;
+
+  __device__ void Prefetch() const {
+    Loader::Prefetch();
+    second.Prefetch();
+  }
+
+  __device__ void Load(const Share& share, int step, Block* to, Barrier& full) const {
+    At(step).Load(share, OwnStep(step), to, full);
+  }
+
+  template <Divided kDivided>
+  __device__ void Load(const Share& share, const Strips& strips, int step, Block* to,
+                       Barrier& full) const {
+    At(step).template Load<kDivided>(share, strips, OwnStep(step), to, full);
+  }
+
+ private:
+  __device__ const Loader& At(int step) const {
+    return step < first_steps ? static_cast<const Loader&>(*this) : second;
+  }
+  __device__ int OwnStep(int step) const { return step < first_steps ? step : step - first_steps; }
 };
 
 }  // namespace te_jax::sm90

@@ -3,8 +3,8 @@
 #include <cstdint>
 
 #include "cc/base/experts.h"
-#include "cuda/sm90/activations.cuh"
-#include "cuda/sm90/elements.cuh"
+#include "cuda/common/elements.cuh"
+#include "cuda/sm90/activation_epilogue.cuh"
 #include "cuda/sm90/pipeline.cuh"
 
 namespace te_jax::sm90 {
@@ -12,27 +12,13 @@ namespace te_jax::sm90 {
 // Applies the activation to a share of up to 128 rows and 256 columns, a lane to a vector. With a
 // gate those are 128 gate columns and then their up columns, and a warp takes two rows at a time.
 template <typename T>
-struct UpEpilogue {
-  ExpertsUp problem;
+struct UpEpilogue : ActivationEpilogue<UpEpilogue<T>, ExpertsUp> {
+  using ActivationEpilogue<UpEpilogue, ExpertsUp>::problem;
 
-  template <typename A>
-  __device__ bool Finish(const Share&, int, A&) const {
-    return true;
-  }
-
-  template <int kWarps, typename Receiver>
-  __device__ __forceinline__ void Drain(const Share& share, int warp, Receiver& receiver) const {
-    WithActivation(problem.activation, [&](auto activation) TE_INLINE {
-      DrainAs<activation.value, kWarps>(share, warp, receiver);
-    });
-  }
-
- private:
-  template <Activation kActivation, int kWarps, typename Receiver>
+  template <typename Function, int kWarps, typename Receiver>
   __device__ __forceinline__ void DrainAs(const Share& share, int warp, Receiver& receiver) const {
     using G = typename Receiver::G;
-    static_assert(G::kStrips * kBlockSize == kWarpSize * kVectorSize);
-    constexpr int kHalves = IsGated(kActivation) ? 2 : 1, kRowLanes = kWarpSize / kHalves;
+    constexpr int kHalves = Function::kHalves, kRowLanes = kWarpSize / kHalves;
     const int vectors = problem.expert_size / kVectorSize;
     const int own = Lane() % kRowLanes, vector = share.tile.column * kRowLanes + own;
     const int rows = vector < vectors ? share.rows.size : 0;
@@ -54,10 +40,10 @@ struct UpEpilogue {
         for_each_pre([&](Vector& value, int row, int half) {
           value = receiver.Read(row - top, half * kRowLanes + own);
         });
-        if (problem.bi || problem.input_weights) {
+        if (problem.bi.gate || problem.input_weights) {
           for_each_pre([&](Vector& value, int row, int half) {
-            const int64_t bias = (int64_t{share.tile.group} * kHalves + half) * vectors + vector;
-            if (row < rows) value = Affine(value, share.rows.begin + row, bias);
+            const int64_t in_bias = share.tile.group * problem.bi.stride + vector * kVectorSize;
+            if (row < rows) value = Affine(value, share.rows.begin + row, half, in_bias);
           });
         }
         if (problem.pre) {
@@ -68,7 +54,7 @@ struct UpEpilogue {
           });
         }
 #pragma unroll
-        for (int i = 0; i < 2; ++i) act[i] = Apply<kActivation>(pre[i][0], pre[i][kHalves - 1]);
+        for (int i = 0; i < 2; ++i) act[i] = Apply<Function>(pre[i][0], pre[i][kHalves - 1]);
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
           const int row = top + first + i * kRowsApart;
@@ -80,21 +66,23 @@ struct UpEpilogue {
     }
   }
 
-  template <Activation kActivation>
-  __device__ __forceinline__ static Vector Apply(const Vector& gate, const Vector& up) {
+ private:
+  template <typename Function>
+  __device__ __forceinline__ Vector Apply(const Vector& gate, const Vector& up) const {
     Floats values = Widen<T>(gate);
     const Floats ups = Widen<T>(up);
 #pragma unroll
-    for (int i = 0; i < kVectorSize; ++i)
-      values[i] = Activate<kActivation>(values[i], ups[i]).value;
+    for (int i = 0; i < kVectorSize; ++i) {
+      values[i] = Function::Apply(values[i], ups[i], problem.activation.parameters).value;
+    }
     return Narrow<T>(values);
   }
 
-  __device__ Vector Affine(const Vector& product, int row, int64_t bias_index) const {
+  __device__ Vector Affine(const Vector& product, int row, int half, int64_t in_bias) const {
     const float weight =
         problem.input_weights ? problem.input_weights[problem.row_slots.Slot(row)] : 1;
-    Floats sum =
-        Widen<T>(problem.bi ? static_cast<const Vector*>(problem.bi)[bias_index] : Vector{});
+    const T* bias = static_cast<const T*>(problem.bi[half]);
+    Floats sum = Widen<T>(bias ? *reinterpret_cast<const Vector*>(bias + in_bias) : Vector{});
     const Floats widened = Widen<T>(product);
 #pragma unroll
     for (int i = 0; i < kVectorSize; ++i) sum[i] += weight * widened[i];

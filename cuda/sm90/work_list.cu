@@ -1,12 +1,12 @@
 #include <cub/block/block_scan.cuh>
 
 #include "cuda/sm90/launch.cuh"
-#include "cuda/sm90/plan.h"
+#include "cuda/sm90/work_list.h"
 
 namespace te_jax::sm90 {
 namespace {
 
-// One block plans, a thread to a group, in batches of this many groups.
+// One block lists the work, a thread to a group, in batches of this many groups.
 constexpr int kBatch = 256;
 
 template <typename T>
@@ -88,17 +88,18 @@ class SpanWriter {
   int64_t counts_ = 0;
 };
 
-__device__ void BeginPlanning(Plan* plan) {
+__device__ void BeginListing(WorkList* work) {
   cudaTriggerProgrammaticLaunchCompletion();
   cudaGridDependencySynchronize();
-  if (threadIdx.x == 0) plan->next_item = 0;
+  if (threadIdx.x == 0) work->next_item = 0;
 }
 
 __global__ void __launch_bounds__(kBatch)
-    PlanProductKernel(Groups groups, ProductSchedule schedule, UnusedRows unused, Plan* plan) {
-  BeginPlanning(plan);
+    ListProductWorkKernel(Groups groups, ProductSchedule schedule, UnusedRows unused,
+                          WorkList* work) {
+  BeginListing(work);
   GroupWalker walker(groups);
-  SpanWriter writer(plan->spans());
+  SpanWriter writer(work->spans());
   const Range head{0, walker.end()};
   for (int32_t batch = 0; batch < groups.count; batch += kBatch) {
     const int32_t group = batch + threadIdx.x;
@@ -132,12 +133,12 @@ __device__ Span SortLongestFirst(const Span& own, int32_t count) {
 }
 
 __global__ void __launch_bounds__(kBatch)
-    PlanWeightGradKernel(Groups groups, WeightGradSchedule schedule, bool may_split,
-                         bool skip_empty, Plan* plan) {
-  BeginPlanning(plan);
+    ListWeightGradWorkKernel(Groups groups, WeightGradSchedule schedule, bool may_use_pieces,
+                             bool skip_empty, WorkList* work) {
+  BeginListing(work);
   GroupWalker walker(groups);
-  SpanWriter writer(plan->spans()), pieced_writer(plan->pieced);
-  const int32_t all_rows = may_split ? walker.RowsOfAllLocalGroups() : 0;
+  SpanWriter writer(work->spans()), pieced_writer(work->pieced);
+  const int32_t all_rows = may_use_pieces ? walker.RowsOfAllLocalGroups() : 0;
   for (int32_t batch = 0; batch < groups.count; batch += kBatch) {
     const int32_t group = batch + threadIdx.x, batch_begin = walker.end();
     const Range rows = walker.Next(group);
@@ -145,7 +146,8 @@ __global__ void __launch_bounds__(kBatch)
     Span whole = SortLongestFirst(Span{0, wanted ? schedule.Tiles() : 0, group, rows},
                                   Min(kBatch, groups.count - batch));
 
-    const int32_t late = may_split ? schedule.LateTiles(whole.rows.size, threadIdx.x, all_rows) : 0;
+    const int32_t late =
+        may_use_pieces ? schedule.LateTiles(whole.rows.size, threadIdx.x, all_rows) : 0;
     if (!__syncthreads_or(late)) {
       writer.Append(whole);
       continue;
@@ -167,21 +169,20 @@ __global__ void __launch_bounds__(kBatch)
     writer.Append(pieced);
   }
   writer.Close();
-  if (threadIdx.x == 0) plan->num_pieced = pieced_writer.spans();
+  if (threadIdx.x == 0) work->num_pieced = pieced_writer.spans();
 }
 
 }  // namespace
 
-Status PlanProduct(const Groups& groups, const ProductSchedule& schedule, UnusedRows unused,
-                   Plan* plan, cudaStream_t stream) {
-  return LaunchEarly(PlanProductKernel, 1, kBatch, 0, stream, groups, schedule, unused, plan);
+Status ListProductWork(const Groups& groups, const ProductSchedule& schedule, UnusedRows unused,
+                       WorkList* work, cudaStream_t stream) {
+  return LaunchEarly(ListProductWorkKernel, 1, kBatch, 0, stream, groups, schedule, unused, work);
 }
 
-Status PlanWeightGrad(const GroupedWeightGrad& problem, const WeightGradSchedule& schedule,
-                      Plan* plan, cudaStream_t stream) {
-  return LaunchEarly(PlanWeightGradKernel, 1, kBatch, 0, stream, problem.groups, schedule,
-                     WeightGradMaySplit(problem.groups.rows, problem.k, problem.n),
-                     problem.accumulate, plan);
+Status ListWeightGradWork(const GroupedWeightGrad& problem, const WeightGradSchedule& schedule,
+                          bool may_use_pieces, WorkList* work, cudaStream_t stream) {
+  return LaunchEarly(ListWeightGradWorkKernel, 1, kBatch, 0, stream, problem.groups, schedule,
+                     may_use_pieces, problem.accumulate, work);
 }
 
 }  // namespace te_jax::sm90

@@ -16,16 +16,16 @@ void CountFor(const Count& count, int32_t receiver) {
   count.loads[receiver] = total;
 }
 
-void MakePlan(const Plan& plan) {
-  const int32_t ranks = plan.slots.ranks;
-  for (int32_t receiver = 0; receiver < ranks; ++receiver) plan.PlanReceiver(receiver);
-  for (int32_t sender = 0; sender < ranks; ++sender) plan.PlanSender(sender);
+void MakeItinerary(const Itinerary& itinerary) {
+  const int32_t ranks = itinerary.slots.ranks;
+  for (int32_t receiver = 0; receiver < ranks; ++receiver) itinerary.LayOutReceiver(receiver);
+  for (int32_t sender = 0; sender < ranks; ++sender) itinerary.LayOutSender(sender);
   for (int32_t receiver = 0; receiver < ranks; ++receiver) {
-    const int32_t room = plan.Room(receiver);
+    const int32_t room = itinerary.Room(receiver);
     Load before = {};
-    for (int32_t token = 0; token < plan.slots.tokens; ++token) {
-      plan.PlaceToken(token, receiver, before, room);
-      before = before + plan.slots.LoadOf(token, receiver);
+    for (int32_t token = 0; token < itinerary.slots.tokens; ++token) {
+      itinerary.PlaceToken(token, receiver, before, room);
+      before = before + itinerary.slots.LoadOf(token, receiver);
     }
   }
 }
@@ -43,15 +43,15 @@ void PackRow(const Pack& pack, int64_t i) {
 
 }  // namespace
 
-cpu::Tasks Split(const Count& count) {
+cpu::Tasks TasksFor(const Count& count) {
   return {count.slots.ranks, [count](int64_t receiver) { CountFor(count, receiver); }};
 }
 
-cpu::Tasks Split(const Plan& plan) {
-  return {1, [plan](int64_t) { MakePlan(plan); }};
+cpu::Tasks TasksFor(const Itinerary& itinerary) {
+  return {1, [itinerary](int64_t) { MakeItinerary(itinerary); }};
 }
 
-cpu::Tasks Split(const Pack& pack) {
+cpu::Tasks TasksFor(const Pack& pack) {
   if (pack.row_bytes == 0) return {};
   const int64_t rows = CeilDiv(kBytesPerTask, pack.row_bytes * pack.copies);
   return {CeilDiv<int64_t>(pack.count, rows), [pack, rows](int64_t task) {

@@ -5,8 +5,8 @@
 
 namespace te_jax::ep {
 
-cpu::Tasks Split(const Count& count);
-cpu::Tasks Split(const Plan& plan);
-cpu::Tasks Split(const Pack& pack);
+cpu::Tasks TasksFor(const Count& count);
+cpu::Tasks TasksFor(const Itinerary& itinerary);
+cpu::Tasks TasksFor(const Pack& pack);
 
 }  // namespace te_jax::ep

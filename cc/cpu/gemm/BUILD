@@ -54,10 +54,10 @@ cc_library(
 )
 
 cc_library(
-    name = "grouped_gemm",
+    name = "gemm",
     srcs = ["grouped_gemm.cc"],
     hdrs = ["grouped_gemm.h"],
-    visibility = ["//cc/ffi:__pkg__"],
+    visibility = ["//cc/ffi:__subpackages__"],
     deps = [
         ":block_product",
         "//cc/base",

@@ -1,6 +1,6 @@
 // Compiled once for each instruction set, with TE_JAX_ISA naming it. BUILD renames Eigen's
 // namespace to match, or the linker would keep one set's copy of each template for all.
-#include "cc/cpu/block_product.h"
+#include "cc/cpu/gemm/block_product.h"
 
 #include <Eigen/Core>
 #include <type_traits>
@@ -8,7 +8,7 @@
 namespace te_jax::cpu::TE_JAX_ISA {
 namespace {
 
-// Up to here, packing the weights for Eigen's GEMM costs more than it saves.
+// Up to here, packing `rhs` for Eigen's GEMM costs more than it saves.
 constexpr int64_t kFewRows = 8;
 
 // How much of the depth is widened and multiplied at a time.
@@ -68,7 +68,7 @@ void AddProduct(const BlockProduct& p, Block<Sum>& sum) {
   }
 }
 
-// The two products for few rows read the weights once, in order, and widen them in registers.
+// The two products for few rows read `rhs` once, in order, and widen it in registers.
 // Blocks come by value, so that the compiler knows that no store changes their fields.
 template <typename In, typename Sum>
 [[gnu::flatten]] void AddFewRows(const ConstBlock<Sum> lhs, const ConstBlock<In> rhs,

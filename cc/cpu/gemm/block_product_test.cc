@@ -1,5 +1,5 @@
 // The Python tests reach only the fastest instruction set; these run every one the machine has.
-#include "cc/cpu/block_product.h"
+#include "cc/cpu/gemm/block_product.h"
 
 #include <Eigen/Core>
 #include <cmath>
@@ -7,7 +7,7 @@
 #include <random>
 #include <vector>
 
-#include "cc/cpu/instruction_sets.h"
+#include "cc/cpu/gemm/instruction_sets.h"
 #include "gtest/gtest.h"
 
 namespace te_jax::cpu {

@@ -1,4 +1,4 @@
-#include "cc/cpu/grouped_gemm.h"
+#include "cc/cpu/gemm/grouped_gemm.h"
 
 #include <sys/mman.h>
 
@@ -9,8 +9,8 @@
 
 #include "cc/base/elements.h"
 #include "cc/base/group_bounds.h"
-#include "cc/cpu/block_product.h"
-#include "cc/cpu/instruction_sets.h"
+#include "cc/cpu/gemm/block_product.h"
+#include "cc/cpu/gemm/instruction_sets.h"
 
 namespace te_jax::cpu {
 namespace {
@@ -32,9 +32,9 @@ struct GroupRows {
 };
 
 // Cuts [0, extent) into the fewest ranges of at most `limit`, of about equal size in whole vectors.
-class EvenSplit {
+class EvenRanges {
  public:
-  EvenSplit(int64_t extent, int64_t limit)
+  EvenRanges(int64_t extent, int64_t limit)
       : extent_(extent),
         count_(CeilDiv(extent, limit)),
         step_(count_ ? RoundUp<int64_t>(CeilDiv(extent, count_), 16) : 0) {}
@@ -59,9 +59,9 @@ void SortLongestFirst(std::vector<GroupRows>& work) {
 std::vector<GroupRows> RowBlocks(const Groups& groups) {
   std::vector<GroupRows> blocks;
   const auto add = [&](int32_t group, int64_t begin, int64_t end) {
-    const EvenSplit split(end - begin, kBlockRows);
-    for (int64_t i = 0; i < split.count(); ++i) {
-      blocks.push_back({group, {begin + split[i].begin, split[i].size}});
+    const EvenRanges ranges(end - begin, kBlockRows);
+    for (int64_t i = 0; i < ranges.count(); ++i) {
+      blocks.push_back({group, {begin + ranges[i].begin, ranges[i].size}});
     }
   };
   const std::vector<int32_t> bounds = GroupBounds(groups);
@@ -98,14 +98,14 @@ void MultiplyBlock(const GroupedGemm& p, int32_t group, Range rows, Range column
   block.in_type = p.in_type;
   block.out_type = p.out_type;
   if (group != kNoGroup) {
-    const void* weights = ElementAt(p.rhs, p.in_type, group * p.k * p.n);
+    const void* matrix = ElementAt(p.rhs, p.in_type, group * p.k * p.n);
     block.depth = p.k;
     block.lhs = {ElementAt(p.lhs, p.in_type, rows.begin * p.k), p.k};
     if (p.transpose_rhs) {
       block.transpose = Transpose::kRhs;
-      block.rhs = {ElementAt(weights, p.in_type, columns.begin * p.k), p.k};
+      block.rhs = {ElementAt(matrix, p.in_type, columns.begin * p.k), p.k};
     } else {
-      block.rhs = {ElementAt(weights, p.in_type, columns.begin), p.n};
+      block.rhs = {ElementAt(matrix, p.in_type, columns.begin), p.n};
     }
     if (p.bias) block.addend = {ElementAt(p.bias, p.out_type, group * p.n + columns.begin), 0};
   }
@@ -132,10 +132,10 @@ void MultiplyBlock(const GroupedWeightGrad& p, const GroupRows& reduced, Range r
 
 }  // namespace
 
-Tasks Split(const GroupedGemm& problem) {
+Tasks TasksFor(const GroupedGemm& problem) {
   AskForHugePages(problem.out, problem.groups.rows * problem.n * SizeOf(problem.out_type));
   std::vector<GroupRows> blocks = RowBlocks(problem.groups);
-  const EvenSplit columns(problem.n, kBlockColumns);
+  const EvenRanges columns(problem.n, kBlockColumns);
   const int64_t count = blocks.size() * columns.count();
   return {count, [problem, columns, blocks = std::move(blocks)](int64_t task) {
             const auto& [group, rows] = blocks[task / columns.count()];
@@ -143,7 +143,7 @@ Tasks Split(const GroupedGemm& problem) {
           }};
 }
 
-Tasks Split(const GroupedWeightGrad& problem) {
+Tasks TasksFor(const GroupedWeightGrad& problem) {
   const std::vector<int32_t> bounds = GroupBounds(problem.groups);
   std::vector<GroupRows> groups;
   for (int32_t group = 0; group < problem.groups.count; ++group) {
@@ -153,7 +153,7 @@ Tasks Split(const GroupedWeightGrad& problem) {
   SortLongestFirst(groups);
   AskForHugePages(problem.out,
                   problem.groups.count * problem.k * problem.n * SizeOf(problem.out_type));
-  const EvenSplit rows(problem.k, kBlockRows), columns(problem.n, kBlockColumns);
+  const EvenRanges rows(problem.k, kBlockRows), columns(problem.n, kBlockColumns);
   const int64_t blocks = rows.count() * columns.count();
   const int64_t count = groups.size() * blocks;
   return {count, [problem, rows, columns, blocks, groups = std::move(groups)](int64_t task) {

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "cc/cpu/block_product.h"
+#include "cc/cpu/gemm/block_product.h"
 
 namespace te_jax::cpu {
 

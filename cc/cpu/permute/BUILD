@@ -1,12 +1,12 @@
 load("//tools:cc.bzl", "cc_library")
 
 cc_library(
-    name = "routing",
+    name = "permute",
     srcs = [
-        "routing.cc",
         "rows.cc",
+        "sort.cc",
     ],
-    hdrs = ["routing.h"],
+    hdrs = ["permute.h"],
     visibility = ["//cc/ffi:__subpackages__"],
     deps = [
         "//cc/base",

@@ -3,9 +3,9 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "cc/cpu/routing/routing.h"
+#include "cc/cpu/permute/permute.h"
 
-namespace te_jax::routing {
+namespace te_jax::permute {
 namespace {
 
 // A task reads about this many elements, which outweighs handing it to a thread.
@@ -78,20 +78,20 @@ cpu::Tasks Batches(DType type, int64_t count, int64_t cost, Function function) {
 }
 
 template <typename Problem>
-cpu::Tasks SplitSum(const Problem& problem) {
+cpu::Tasks SumTasks(const Problem& problem) {
   return Batches(problem.type, problem.Outputs(), problem.Terms() * problem.width,
                  [problem](auto element, int32_t i) { SumRow<decltype(element)>(problem, i); });
 }
 
 }  // namespace
 
-cpu::Tasks Split(const GatherRows& gather) { return SplitSum(gather); }
+cpu::Tasks TasksFor(const GatherRows& gather) { return SumTasks(gather); }
 
-cpu::Tasks Split(const SumSlots& sum) { return SplitSum(sum); }
+cpu::Tasks TasksFor(const SumSlots& sum) { return SumTasks(sum); }
 
-cpu::Tasks Split(const SlotDots& dots) {
+cpu::Tasks TasksFor(const SlotDots& dots) {
   return Batches(dots.type, dots.tokens * dots.top_k, dots.width,
                  [dots](auto element, int32_t slot) { Dot<decltype(element)>(dots, slot); });
 }
 
-}  // namespace te_jax::routing
+}  // namespace te_jax::permute

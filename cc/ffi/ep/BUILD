@@ -2,21 +2,28 @@ load("//cuda:defs.bzl", "if_cuda")
 load("//tools:cc.bzl", "cc_library")
 
 cc_library(
-    name = "ep",
-    srcs = [
-        "buffers.cc",
-        "buffers.h",
-        "cpu.cc",
-    ] + if_cuda(["cuda.cc"]),
-    visibility = ["//cc:__pkg__"],
+    name = "decode",
+    srcs = ["decode.cc"],
+    hdrs = ["decode.h"],
     deps = [
         "//cc/base",
+        "//cc/ffi:support",
+        "//cc/ffi/permute:decode",
+    ],
+)
+
+cc_library(
+    name = "ep",
+    srcs = ["cpu.cc"] + if_cuda(["cuda.cc"]),
+    visibility = ["//cc:__pkg__"],
+    deps = [
+        ":decode",
         "//cc/cpu/ep",
-        "//cc/cpu/routing",
-        "//cc/ffi/routing:buffers",
+        "//cc/cpu/permute",
+        "//cc/ffi/permute:decode",
     ] + if_cuda([
         "//cuda/ep",
-        "//cuda/routing",
+        "//cuda/permute",
     ]),
     alwayslink = True,
 )

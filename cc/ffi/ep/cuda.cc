@@ -1,15 +1,14 @@
-#include "cc/ffi/ep/buffers.h"
-#include "cc/ffi/routing/cuda_handler.h"
+#include "cc/ffi/ep/decode.h"
+#include "cc/ffi/permute/decode.h"
 #include "cuda/ep/ep.h"
-#include "cuda/routing/routing.h"
+#include "cuda/permute/permute.h"
 
 namespace te_jax::ep {
 
-using routing::Launch;
-
-TE_REGISTER_CUDA(te_ep_count_v2, Count);
-TE_REGISTER_CUDA(te_ep_plan_v2, Plan);
-TE_REGISTER_CUDA(te_ep_pack_v2, Pack);
-TE_REGISTER_CUDA(te_ep_unpack_v2, SumSlots);
+TE_CUDA_HANDLER(te_ep_count_v2, kCount.Then(Launch));
+TE_CUDA_HANDLER(te_ep_plan_v2, kItinerary.Then(Launch));
+TE_CUDA_HANDLER(te_ep_pack_v2, kPack.Then(Launch));
+// Unpacking is the layer's sum over slots, under a name of its own.
+TE_CUDA_HANDLER(te_ep_unpack_v2, permute::kSumSlots.Then(permute::Launch));
 
 }  // namespace te_jax::ep

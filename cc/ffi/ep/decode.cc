@@ -1,14 +1,12 @@
-#include "cc/ffi/ep/buffers.h"
+#include "cc/ffi/ep/decode.h"
 
 #include "cc/base/groups.h"
+#include "cc/ffi/permute/decode.h"
 
 namespace te_jax::ep {
 namespace {
 
-using routing::CheckCount;
-using routing::CheckSlotTable;
-using routing::Data;
-using routing::Dim;
+using permute::CheckSlotTable;
 
 Status DecodeSlots(Slots* slots, const Buffer& expert_ids, int64_t ranks,
                    int32_t experts_per_rank) {
@@ -41,25 +39,25 @@ Status DecodeCount(Count* count, Buffer expert_ids, Result loads, int32_t expert
   return DecodeSlots(&count->slots, expert_ids, Dim(*loads, 0), experts_per_rank);
 }
 
-Status DecodePlan(Plan* plan, Buffer expert_ids, Buffer loads, Buffer rank, Result out,
-                  int32_t experts_per_rank, int32_t capacity, bool strided) {
+Status DecodeItinerary(Itinerary* itinerary, Buffer expert_ids, Buffer loads, Buffer rank,
+                       Result out, int32_t experts_per_rank, int32_t capacity, bool strided) {
   TE_RETURN_IF_ERROR(CheckShape(loads, "loads", {kAnySize, kAnySize, 2}));
-  TE_RETURN_IF_ERROR(DecodeSlots(&plan->slots, expert_ids, Dim(loads, 0), experts_per_rank));
-  const int32_t ranks = plan->slots.ranks;
+  TE_RETURN_IF_ERROR(DecodeSlots(&itinerary->slots, expert_ids, Dim(loads, 0), experts_per_rank));
+  const int32_t ranks = itinerary->slots.ranks;
   const int64_t slots = expert_ids.element_count();
   TE_RETURN_IF_ERROR(CheckBuffer(loads, "loads", ffi::S32, {ranks, ranks, 2}));
   TE_RETURN_IF_ERROR(CheckBuffer(rank, "rank", ffi::S32, {}));
   TE_RETURN_IF_ERROR(CheckBuffer(*out, "out", ffi::S32, {2 * slots + (6 + ranks) * ranks + 1}));
-  plan->loads = Data<Load>(loads);
-  plan->rank = Data<int32_t>(rank);
-  plan->capacity = Max(0, capacity);
-  plan->strided = strided;
-  plan->rows = Data<int32_t>(*out);
-  plan->sent = {plan->rows + slots, ranks};
-  plan->received = {plan->sent.tables + 3 * ranks, ranks};
-  plan->sizes = plan->received.tables + 3 * ranks;
-  plan->kept_ids = plan->sizes + ranks * ranks;
-  plan->needed = plan->kept_ids + slots;
+  itinerary->loads = Data<Load>(loads);
+  itinerary->rank = Data<int32_t>(rank);
+  itinerary->capacity = Max(0, capacity);
+  itinerary->strided = strided;
+  itinerary->rows = Data<int32_t>(*out);
+  itinerary->sent = {itinerary->rows + slots, ranks};
+  itinerary->received = {itinerary->sent.tables + 3 * ranks, ranks};
+  itinerary->sizes = itinerary->received.tables + 3 * ranks;
+  itinerary->kept_ids = itinerary->sizes + ranks * ranks;
+  itinerary->needed = itinerary->kept_ids + slots;
   return Status::Ok();
 }
 
@@ -68,12 +66,8 @@ Status DecodePack(Pack* pack, Buffer in, Buffer sources, Buffer targets, Buffer 
   TE_RETURN_IF_ERROR(CheckBuffer(*out, "out", in.element_type(), {kAnySize, Dim(in, 1)}));
   TE_RETURN_IF_ERROR(CheckAtMost(Max(Dim(in, 0), Dim(*out, 0)), "the number of rows", kMaxRows));
   TE_RETURN_IF_ERROR(CheckSlotTable(targets, "targets"));
-  if (sources.element_count()) {
-    TE_RETURN_IF_ERROR(CheckBuffer(sources, "sources", ffi::S32, {Dim(targets, 0)}));
-  }
-  if (into.element_count() && into.untyped_data() != out->untyped_data()) {
-    return Status::InvalidArgument("into must alias out");
-  }
+  TE_RETURN_IF_ERROR(CheckOptional(sources, "sources", ffi::S32, {Dim(targets, 0)}));
+  TE_RETURN_IF_ERROR(CheckAliased(into, "into", *out));
   TE_RETURN_IF_ERROR(CheckWholeBytes(in.element_type()));
   pack->in = in.untyped_data();
   pack->sources = Data<int32_t>(sources);

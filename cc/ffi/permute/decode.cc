@@ -1,20 +1,9 @@
-#include "cc/ffi/routing/buffers.h"
-
-#include <initializer_list>
-#include <string>
+#include "cc/ffi/permute/decode.h"
 
 #include "cc/base/groups.h"
 
-namespace te_jax::routing {
+namespace te_jax::permute {
 namespace {
-
-// Keeps the indices of scratch arrays, and loops that step by these counts, within 32 bits.
-constexpr int64_t kMaxShares = 1 << 16;
-
-Status CheckOptional(const Buffer& buffer, const char* name, ffi::DataType type,
-                     std::initializer_list<int64_t> shape) {
-  return buffer.element_count() ? CheckBuffer(buffer, name, type, shape) : Status::Ok();
-}
 
 Status CheckSlots(int64_t tokens, int64_t top_k) {
   TE_RETURN_IF_ERROR(CheckCount(top_k, "top_k", kMaxTopK));
@@ -30,69 +19,11 @@ Status DecodeMatrix(const Buffer& matrix, const char* name, DType* type) {
 
 ffi::DataType WeightType(DType type) { return type == DType::kF64 ? ffi::F64 : ffi::F32; }
 
-Status CheckGroups(const Route& route) {
-  TE_RETURN_IF_ERROR(CheckCount(route.num_groups, "num_groups", route.num_experts));
-  TE_RETURN_IF_ERROR(CheckCount(route.top_groups, "top_groups", route.num_groups));
-  if (route.num_experts % route.num_groups != 0) {
-    return Status::InvalidArgument("num_groups must divide the number of experts");
-  }
-  const int32_t group_size = route.num_experts / route.num_groups;
-  if (route.top_groups < route.num_groups) {
-    TE_RETURN_IF_ERROR(CheckCount(route.top_per_group, "top_per_group", group_size));
-  }
-  return CheckAtMost(route.top_k, "top_k", route.top_groups * group_size);
-}
-
 }  // namespace
-
-Status CheckCount(int64_t value, const char* name, int64_t most) {
-  if (value < 1) return Status::InvalidArgument(std::string(name) + " must be at least 1");
-  return CheckAtMost(value, name, most);
-}
 
 Status CheckSlotTable(const Buffer& table, const char* name) {
   TE_RETURN_IF_ERROR(CheckBuffer(table, name, ffi::S32, {kAnySize, kAnySize}));
   return CheckSlots(Dim(table, 0), Dim(table, 1));
-}
-
-Status DecodeRoute(Route* route, Buffer logits, Buffer bias, Buffer mask, Result expert_ids,
-                   Result weights, Result counts, Result probabilities, Result squared_lse,
-                   Result scratch, bool sigmoid, bool normalize, float scale, int32_t num_groups,
-                   int32_t top_groups, int32_t top_per_group) {
-  TE_RETURN_IF_ERROR(CheckSlotTable(*expert_ids, "expert_ids"));
-  TE_RETURN_IF_ERROR(CheckBuffer(*counts, "counts", ffi::S32, {kAnySize, kAnySize}));
-  const int64_t tokens = Dim(*expert_ids, 0), top_k = Dim(*expert_ids, 1);
-  const int64_t shares = Dim(*counts, 0), experts = Dim(*counts, 1);
-  TE_RETURN_IF_ERROR(CheckCount(shares, "the number of shares", kMaxShares));
-  TE_RETURN_IF_ERROR(CheckCount(experts, "the number of experts", kMaxGroups));
-  TE_RETURN_IF_ERROR(CheckBuffer(logits, "logits", ffi::F32, {tokens, experts}));
-  TE_RETURN_IF_ERROR(CheckOptional(bias, "bias", ffi::F32, {experts}));
-  TE_RETURN_IF_ERROR(CheckOptional(mask, "mask", ffi::PRED, {tokens}));
-  TE_RETURN_IF_ERROR(CheckBuffer(*weights, "weights", ffi::F32, {tokens, top_k}));
-  TE_RETURN_IF_ERROR(CheckBuffer(*probabilities, "probabilities", ffi::F32, {shares, experts}));
-  TE_RETURN_IF_ERROR(CheckBuffer(*squared_lse, "squared_lse", ffi::F32, {shares}));
-  TE_RETURN_IF_ERROR(
-      CheckBuffer(*scratch, "scratch", ffi::U32, {shares, kRouteScratchRows, experts}));
-  route->logits = Data<float>(logits);
-  route->bias = Data<float>(bias);
-  route->mask = Data<bool>(mask);
-  route->expert_ids = Data<int32_t>(*expert_ids);
-  route->weights = Data<float>(*weights);
-  route->counts = Data<int32_t>(*counts);
-  route->probabilities = Data<float>(*probabilities);
-  route->squared_lse = Data<float>(*squared_lse);
-  route->scratch = Data<uint32_t>(*scratch);
-  route->tokens = tokens;
-  route->num_experts = experts;
-  route->top_k = top_k;
-  route->shares = shares;
-  route->num_groups = num_groups;
-  route->top_groups = top_groups;
-  route->top_per_group = top_per_group;
-  route->scale = scale;
-  route->sigmoid = sigmoid;
-  route->normalize = normalize;
-  return CheckGroups(*route);
 }
 
 Status DecodeSortSlots(SortSlots* sort, Buffer expert_ids, Result group_sizes, Result row_slots,
@@ -126,10 +57,10 @@ Status DecodeGatherRows(GatherRows* gather, Buffer x, Buffer weights, Buffer row
   TE_RETURN_IF_ERROR(CheckSlots(tokens, top_k));
   TE_RETURN_IF_ERROR(CheckOptional(weights, "weights", WeightType(gather->type), {tokens, top_k}));
   TE_RETURN_IF_ERROR(CheckBuffer(row_slots, "row_slots", ffi::S32, {rows}));
-  gather->in = Data<void>(x);
-  gather->weights = Data<void>(weights);
+  gather->in = Data(x);
+  gather->weights = Data(weights);
   gather->row_slots = Data<int32_t>(row_slots);
-  gather->out = Data<void>(*out);
+  gather->out = Data(*out);
   gather->rows = rows;
   gather->tokens = tokens;
   gather->top_k = top_k;
@@ -145,11 +76,11 @@ Status DecodeSumSlots(SumSlots* sum, Buffer rows, Buffer weights, Buffer slot_ro
   TE_RETURN_IF_ERROR(CheckOptional(weights, "weights", WeightType(sum->type), {tokens, top_k}));
   TE_RETURN_IF_ERROR(CheckOptional(initial, "initial", rows.element_type(), {tokens, width}));
   TE_RETURN_IF_ERROR(CheckBuffer(*out, "out", rows.element_type(), {tokens, width}));
-  sum->in = Data<void>(rows);
-  sum->weights = Data<void>(weights);
+  sum->in = Data(rows);
+  sum->weights = Data(weights);
   sum->slot_rows = Data<int32_t>(slot_rows);
-  sum->initial = Data<void>(initial);
-  sum->out = Data<void>(*out);
+  sum->initial = Data(initial);
+  sum->out = Data(*out);
   sum->rows = Dim(rows, 0);
   sum->tokens = tokens;
   sum->top_k = top_k;
@@ -163,10 +94,10 @@ Status DecodeSlotDots(SlotDots* dots, Buffer rows, Buffer x, Buffer slot_rows, R
   const int64_t tokens = Dim(slot_rows, 0), top_k = Dim(slot_rows, 1), width = Dim(rows, 1);
   TE_RETURN_IF_ERROR(CheckBuffer(x, "x", rows.element_type(), {tokens, width}));
   TE_RETURN_IF_ERROR(CheckBuffer(*out, "out", WeightType(dots->type), {tokens, top_k}));
-  dots->sorted = Data<void>(rows);
-  dots->x = Data<void>(x);
+  dots->sorted = Data(rows);
+  dots->x = Data(x);
   dots->slot_rows = Data<int32_t>(slot_rows);
-  dots->out = Data<void>(*out);
+  dots->out = Data(*out);
   dots->rows = Dim(rows, 0);
   dots->tokens = tokens;
   dots->top_k = top_k;
@@ -174,4 +105,4 @@ Status DecodeSlotDots(SlotDots* dots, Buffer rows, Buffer x, Buffer slot_rows, R
   return Status::Ok();
 }
 
-}  // namespace te_jax::routing
+}  // namespace te_jax::permute

@@ -14,7 +14,7 @@ cuda_library(
         "*.cuh",
     ]) + ["kernels.h"],
     hdrs = ["grouped_gemm.h"],
-    visibility = ["//cc/ffi:__pkg__"],
+    visibility = ["//cc/ffi:__subpackages__"],
     deps = [
         ":schedule",
         "//cc/base",

@@ -4,7 +4,7 @@
 #include <cstring>
 #include <type_traits>
 
-#include "cuda/portable/mainloop.cuh"
+#include "cuda/gemm/portable/mainloop.cuh"
 
 namespace te_jax::portable {
 

@@ -3,19 +3,19 @@
 
 #include "cuda/common/cuda_status.h"
 #include "cuda/common/device.h"
-#include "cuda/portable/grouped_gemm.h"
-#include "cuda/portable/kernels.h"
-#include "cuda/portable/schedule.h"
+#include "cuda/gemm/portable/grouped_gemm.h"
+#include "cuda/gemm/portable/kernels.h"
+#include "cuda/gemm/portable/schedule.h"
 
 namespace te_jax::portable {
 namespace {
 
-constexpr int kPlanThreads = 256;
+constexpr int kScanThreads = 256;
 
 // One block turns the untrusted sizes into the tables of `segments`.
-__global__ void __launch_bounds__(kPlanThreads)
-    PlanSegments(const Groups groups, const Segments segments) {
-  using Scan = cub::BlockScan<int32_t, kPlanThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+__global__ void __launch_bounds__(kScanThreads)
+    FindSegments(const Groups groups, const Segments segments) {
+  using Scan = cub::BlockScan<int32_t, kScanThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ Scan::TempStorage storage;
   // Returns the sum over the earlier threads and calls, and adds this call's to `total`.
   const auto prefix = [&](int32_t value, int32_t& total) {
@@ -29,13 +29,13 @@ __global__ void __launch_bounds__(kPlanThreads)
 
   const int32_t thread = threadIdx.x, first_group = groups.First();
   int32_t skipped_rows = 0;
-  for (int32_t base = 0; base < first_group; base += kPlanThreads) {
+  for (int32_t base = 0; base < first_group; base += kScanThreads) {
     prefix(base + thread < first_group ? groups.Size(base + thread) : 0, skipped_rows);
   }
 
   // There are no more tiles than rows, so the saturating sum serves both.
   int32_t rows_so_far = 0, tiles_so_far = 0;
-  for (int32_t base = 0; base <= segments.count; base += kPlanThreads) {
+  for (int32_t base = 0; base <= segments.count; base += kScanThreads) {
     const int32_t segment = base + thread;
     const int32_t size = segments.IsGroup(segment)
                              ? groups.Size(first_group + Segments::GroupOf(segment))
@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kPlanThreads)
 }
 
 template <typename Problem>
-Status PlanAndLaunch(const Problem& problem, void* scratch, cudaStream_t stream) {
+Status SegmentAndLaunch(const Problem& problem, void* scratch, cudaStream_t stream) {
   DeviceInfo device;
   TE_RETURN_IF_ERROR(CurrentDevice(&device));
   if (device.compute_capability < 80) {
@@ -60,8 +60,8 @@ Status PlanAndLaunch(const Problem& problem, void* scratch, cudaStream_t stream)
                                    std::to_string(device.compute_capability));
   }
   const Segments segments = Segments::In(scratch, problem.groups);
-  PlanSegments<<<1, kPlanThreads, 0, stream>>>(problem.groups, segments);
-  TE_RETURN_IF_ERROR(ToStatus(cudaGetLastError(), "planning the portable grouped GEMM"));
+  FindSegments<<<1, kScanThreads, 0, stream>>>(problem.groups, segments);
+  TE_RETURN_IF_ERROR(ToStatus(cudaGetLastError(), "finding the portable grouped GEMM's segments"));
   switch (problem.in_type) {
     case DType::kBF16:
       return Kernels<__nv_bfloat16>::Launch(problem, segments, stream);
@@ -78,12 +78,12 @@ Status PlanAndLaunch(const Problem& problem, void* scratch, cudaStream_t stream)
 
 Status Launch(const GroupedGemm& problem, void* scratch, cudaStream_t stream) {
   if (problem.groups.rows == 0 || problem.n == 0) return Status::Ok();
-  return PlanAndLaunch(problem, scratch, stream);
+  return SegmentAndLaunch(problem, scratch, stream);
 }
 
 Status Launch(const GroupedWeightGrad& problem, void* scratch, cudaStream_t stream) {
   if (problem.groups.count == 0 || problem.k == 0 || problem.n == 0) return Status::Ok();
-  return PlanAndLaunch(problem, scratch, stream);
+  return SegmentAndLaunch(problem, scratch, stream);
 }
 
 }  // namespace te_jax::portable

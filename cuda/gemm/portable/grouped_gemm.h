@@ -2,7 +2,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "cc/base/grouped_gemm.h"
+#include "cc/base/gemm.h"
 #include "cc/base/status.h"
 
 // The V2 grouped GEMM for SM80 and every later GPU: bf16, fp16 or fp32 (as TF32) of any shape and

@@ -5,9 +5,9 @@
 #include <string>
 
 #include "cuda/common/cuda_status.h"
-#include "cuda/portable/epilogue.cuh"
-#include "cuda/portable/kernels.h"
-#include "cuda/portable/mainloop.cuh"
+#include "cuda/gemm/portable/epilogue.cuh"
+#include "cuda/gemm/portable/kernels.h"
+#include "cuda/gemm/portable/mainloop.cuh"
 
 // One block computes one tile. Where shared memory allows, an SM runs two, and one's epilogue hides
 // behind the other's mainloop.
@@ -63,11 +63,11 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int64_t group = Segments::GroupOf(segment);
   const bool in_group = segments.IsGroup(segment);
 
-  const T* weights = static_cast<const T*>(p.rhs) + group * p.k * p.n;
+  const T* matrix = static_cast<const T*>(p.rhs) + group * p.k * p.n;
   const Operand<T> lhs = {static_cast<const T*>(p.lhs) + row * p.k, p.k, rows};
   const Operand<T> rhs = kRhs == Contiguous::kDepth
-                             ? Operand<T>{weights + column * p.k, p.k, columns}
-                             : Operand<T>{weights + column, p.n, columns};
+                             ? Operand<T>{matrix + column * p.k, p.k, columns}
+                             : Operand<T>{matrix + column, p.n, columns};
   WarpSums sums{};
   Multiply<T, Contiguous::kDepth, kRhs, kAligned>(lhs, rhs, in_group ? p.k : 0, shared, sums);
 

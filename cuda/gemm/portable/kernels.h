@@ -4,9 +4,9 @@
 #include <cuda_fp16.h>
 #include <cuda_runtime_api.h>
 
-#include "cc/base/grouped_gemm.h"
+#include "cc/base/gemm.h"
 #include "cc/base/status.h"
-#include "cuda/portable/schedule.h"
+#include "cuda/gemm/portable/schedule.h"
 
 namespace te_jax::portable {
 

@@ -1,3 +1,3 @@
-#include "cuda/portable/kernels.cuh"
+#include "cuda/gemm/portable/kernels.cuh"
 
 template struct te_jax::portable::Kernels<float>;

@@ -2,8 +2,8 @@
 
 #include <cstdint>
 
-#include "cuda/portable/instructions.cuh"
-#include "cuda/portable/operand.cuh"
+#include "cuda/gemm/portable/instructions.cuh"
+#include "cuda/gemm/portable/operand.cuh"
 
 namespace te_jax::portable {
 

@@ -3,8 +3,8 @@
 #include <cstdint>
 #include <cstring>
 
-#include "cuda/portable/instructions.cuh"
-#include "cuda/portable/schedule.h"
+#include "cuda/gemm/portable/instructions.cuh"
+#include "cuda/gemm/portable/schedule.h"
 
 // One operand's way from global memory, through a stage of shared memory, to a warp's registers.
 // An operand has two axes: the depth, which is summed, and the width, which the result keeps.

@@ -1,4 +1,4 @@
-#include "cuda/portable/schedule.h"
+#include "cuda/gemm/portable/schedule.h"
 
 #include <random>
 #include <set>

@@ -18,7 +18,7 @@ cuda_library(
         "sm_90",
     ],
     linkopts = ["-ldl"],
-    visibility = ["//cc/ffi:__pkg__"],
+    visibility = ["//cc:__subpackages__"],
     deps = [
         "//cc/base",
         "//cuda/common",

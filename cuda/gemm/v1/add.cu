@@ -2,7 +2,7 @@
 #include <cuda_fp16.h>
 
 #include "cuda/common/cuda_status.h"
-#include "cuda/v1/add.h"
+#include "cuda/gemm/v1/add.h"
 
 namespace te_jax::v1 {
 namespace {

@@ -1,8 +1,9 @@
-#include "cuda/v1/cublas.h"
+#include "cuda/gemm/v1/cublas.h"
 
 #include <cublas_v2.h>
 #include <dlfcn.h>
 
+#include <atomic>
 #include <map>
 #include <mutex>
 #include <string>
@@ -47,7 +48,9 @@ struct Library {
 #undef TE_SYMBOL
 };
 
-Status CreateHandle(cudaStream_t stream, cublasHandle_t* handle) {
+std::atomic<int64_t> handle_count = 0;
+
+Status CreateHandle(cublasHandle_t* handle) {
   const Library& library = Library::Get();
   if (!library.loaded()) {
     return Status::Internal(
@@ -55,11 +58,38 @@ Status CreateHandle(cudaStream_t stream, cublasHandle_t* handle) {
         "`pip install 'jax[cuda13]'` brings one");
   }
   TE_RETURN_IF_ERROR(library.Check(library.create(handle), "cublasCreate"));
-  TE_RETURN_IF_ERROR(library.Check(library.set_stream(*handle, stream), "cublasSetStream"));
+  ++handle_count;
   // Otherwise a split reduction may round its partial sums to 16 bits.
   return library.Check(
       library.set_math_mode(*handle, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION),
       "cublasSetMathMode");
+}
+
+// One device's handles. cuBLAS repeats its bits only if no two streams share one. They are never
+// destroyed: at exit the driver may be gone first.
+struct Handles {
+  Status EnsureSpare() {
+    if (spare) return Status::Ok();
+    cublasHandle_t handle;
+    TE_RETURN_IF_ERROR(CreateHandle(&handle));
+    spare = handle;
+    return Status::Ok();
+  }
+
+  // Creating a handle can wait for a collective, so no other device may need this lock.
+  std::mutex mutex;
+  std::map<cudaStream_t, cublasHandle_t> by_stream;
+  cublasHandle_t spare = nullptr;
+};
+
+Status CurrentHandles(Handles** handles) {
+  static std::mutex mutex;
+  static auto* by_device = new std::map<int, Handles>;
+  int device;
+  TE_RETURN_IF_CUDA_ERROR(cudaGetDevice(&device));
+  const std::lock_guard lock(mutex);
+  *handles = &(*by_device)[device];
+  return Status::Ok();
 }
 
 cudaDataType ToCuda(DType type) {
@@ -90,21 +120,30 @@ cublasStatus_t Gemm(cublasHandle_t handle, const Product& p, cublasComputeType_t
 
 }  // namespace
 
+Status Cublas::CreateHandles(cudaStream_t stream) {
+  Cublas unused;
+  TE_RETURN_IF_ERROR(ForStream(stream, &unused));
+  Handles* handles;
+  TE_RETURN_IF_ERROR(CurrentHandles(&handles));
+  const std::lock_guard lock(handles->mutex);
+  return handles->EnsureSpare();
+}
+
+int64_t Cublas::HandleCount() { return handle_count; }
+
 Status Cublas::ForStream(cudaStream_t stream, Cublas* cublas) {
-  // cuBLAS repeats its bits only if no two streams share a handle. Handles are never destroyed:
-  // at exit the driver may be gone first.
-  static std::mutex mutex;
-  static auto* handles = new std::map<std::pair<int, cudaStream_t>, cublasHandle_t>;
-  int device;
-  TE_RETURN_IF_CUDA_ERROR(cudaGetDevice(&device));
-  const std::lock_guard lock(mutex);
-  auto found = handles->find({device, stream});
-  if (found == handles->end()) {
-    cublasHandle_t handle;
-    TE_RETURN_IF_ERROR(CreateHandle(stream, &handle));
-    found = handles->emplace(std::pair(device, stream), handle).first;
+  Handles* handles;
+  TE_RETURN_IF_ERROR(CurrentHandles(&handles));
+  const std::lock_guard lock(handles->mutex);
+  cublasHandle_t& handle = handles->by_stream[stream];
+  if (!handle) {
+    TE_RETURN_IF_ERROR(handles->EnsureSpare());
+    const Library& library = Library::Get();
+    TE_RETURN_IF_ERROR(
+        library.Check(library.set_stream(handles->spare, stream), "cublasSetStream"));
+    handle = std::exchange(handles->spare, nullptr);
   }
-  cublas->handle_ = found->second;
+  cublas->handle_ = handle;
   return Status::Ok();
 }
 

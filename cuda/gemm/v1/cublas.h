@@ -31,6 +31,11 @@ struct Product {
 // without it and adds no second copy.
 class Cublas {
  public:
+  // Creates the handle of `stream` and a spare one, unless they exist. Only at run time does a call
+  // learn that it is on another stream, which then takes the spare.
+  static Status CreateHandles(cudaStream_t stream);
+  static int64_t HandleCount();
+
   static Status ForStream(cudaStream_t stream, Cublas* cublas);
 
   // Every extent must be positive.

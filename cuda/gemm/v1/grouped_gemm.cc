@@ -1,4 +1,4 @@
-#include "cuda/v1/grouped_gemm.h"
+#include "cuda/gemm/v1/grouped_gemm.h"
 
 #include <string>
 #include <vector>
@@ -6,8 +6,8 @@
 #include "cc/base/elements.h"
 #include "cc/base/group_bounds.h"
 #include "cuda/common/cuda_status.h"
-#include "cuda/v1/add.h"
-#include "cuda/v1/cublas.h"
+#include "cuda/gemm/v1/add.h"
+#include "cuda/gemm/v1/cublas.h"
 
 namespace te_jax::v1 {
 namespace {
@@ -97,6 +97,10 @@ int64_t LongestGroup(const std::vector<int32_t>& bounds) {
 }
 
 }  // namespace
+
+Status Initialize(cudaStream_t stream) { return Cublas::CreateHandles(stream); }
+
+int64_t CublasHandleCount() { return Cublas::HandleCount(); }
 
 Status Run(const GroupedGemm& p, const Context& context) {
   if (p.groups.rows == 0 || p.n == 0) return Status::Ok();

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <functional>
 
-#include "cc/base/grouped_gemm.h"
+#include "cc/base/gemm.h"
 #include "cc/base/status.h"
 
 // The V1 grouped GEMM: one cuBLAS call for each group. It waits for the stream in order to read
@@ -18,6 +18,13 @@ struct Context {
   // Device memory for the work that this call puts on the stream, or null if there is no room.
   std::function<void*(int64_t bytes)> allocate;
 };
+
+// Does beforehand what `Run` must not do beside a collective: see cuda/common/loading.h. `stream`
+// is the program's main one.
+Status Initialize(cudaStream_t stream);
+
+// The handles created so far, on all devices.
+int64_t CublasHandleCount();
 
 Status Run(const GroupedGemm& problem, const Context& context);
 Status Run(const GroupedWeightGrad& problem, const Context& context);

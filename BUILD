@@ -8,7 +8,10 @@ exports_files(["pyproject.toml"])
 
 filegroup(
     name = "manual",
-    srcs = ["README.md"] + glob(["docs/*.md"]),
+    srcs = [
+        "CHANGELOG.md",
+        "README.md",
+    ] + glob(["docs/*.md"]),
 )
 
 # Writes bazel-bin/dist/te_jax-*.whl, for the Python that `--//:python` names.

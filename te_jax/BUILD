@@ -2,7 +2,7 @@ load("@rules_cc//cc:defs.bzl", "cc_binary")
 load("@rules_python//python:defs.bzl", "py_library")
 
 FLAX_SOURCES = [
-    "_src/flax_*.py",
+    "_src/layer/flax_*.py",
     "linen.py",
     "nnx.py",
 ]
@@ -12,14 +12,17 @@ py_library(
     srcs = glob(
         [
             "*.py",
-            "_src/*.py",
+            "_src/**/*.py",
         ],
         exclude = FLAX_SOURCES,
     ),
-    data = ["py.typed"],
+    data = [
+        "py.typed",
+        ":_native.so",
+    ],
     imports = [".."],
     visibility = ["//visibility:public"],
-    deps = ["//te_jax/_src/ops"],
+    deps = ["//third_party:jax"],
 )
 
 # te_jax.compat
@@ -57,7 +60,6 @@ cc_binary(
     additional_linker_inputs = ["exports.lds"],
     linkopts = ["-Wl,--version-script=$(location exports.lds)"],
     linkshared = True,
-    visibility = ["//te_jax/_src/base:__pkg__"],
     deps = ["//cc:module"],
 )
 
@@ -69,10 +71,6 @@ filegroup(
     ]) + [
         "py.typed",
         ":_native.so",
-        "//te_jax/_src/backends:wheel_files",
-        "//te_jax/_src/base:wheel_files",
-        "//te_jax/_src/ops:wheel_files",
-        "//te_jax/_src/primitives:wheel_files",
     ],
     visibility = ["//:__pkg__"],
 )

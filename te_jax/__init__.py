@@ -1,16 +1,27 @@
 """Mixture-of-Experts operations for JAX, on their own CUDA and CPU kernels."""
 
+import sys as _sys
+
 from te_jax import config, ep
-from te_jax._src.base.quantized import QuantizedWeights
-from te_jax._src.ops.expert_parallel import ExpertParallel
-from te_jax._src.ops.experts import ExpertParams, experts
-from te_jax._src.ops.explain import explain
-from te_jax._src.ops.export import export_checks
-from te_jax._src.ops.fp8 import quantize
-from te_jax._src.ops.grouped_gemm import grouped_gemm
-from te_jax._src.ops.moe import MoEConfig, MoEParams, MoEStats, init_moe, moe
-from te_jax._src.ops.permute import permute, unpermute
-from te_jax._src.ops.route import RouterConfig, Routing, route, update_selection_bias
+from te_jax._src import pickles as _pickles
+from te_jax._src import serialization as _serialization  # noqa: F401
+from te_jax._src.core.native import export_checks
+from te_jax._src.experts.activations import SwiGLU
+from te_jax._src.experts.params import ExpertParams
+from te_jax._src.explain import explain
+from te_jax._src.formats.api import quantize
+from te_jax._src.formats.quantized import QuantizedWeights
+from te_jax._src.gemm.api import grouped_gemm
+from te_jax._src.layer.api import experts, moe
+from te_jax._src.layer.config import MoEConfig
+from te_jax._src.layer.parallel import ExpertParallel
+from te_jax._src.layer.params import MoEParams, init_moe, param_specs, trainable
+from te_jax._src.layer.stats import MoEStats, RoutingRecord
+from te_jax._src.permute.api import permute, unpermute
+from te_jax._src.permute.plan import Plan
+from te_jax._src.router.api import Routing, route
+from te_jax._src.router.bias import update_selection_bias
+from te_jax._src.router.config import RouterConfig
 
 __version__ = "0.1.0"
 
@@ -20,9 +31,12 @@ __all__ = [
     "MoEConfig",
     "MoEParams",
     "MoEStats",
+    "Plan",
     "QuantizedWeights",
     "RouterConfig",
     "Routing",
+    "RoutingRecord",
+    "SwiGLU",
     "config",
     "ep",
     "experts",
@@ -31,9 +45,14 @@ __all__ = [
     "grouped_gemm",
     "init_moe",
     "moe",
+    "param_specs",
     "permute",
     "quantize",
     "route",
+    "trainable",
     "unpermute",
     "update_selection_bias",
 ]
+
+_pickles.publish(_sys.modules[__name__], __all__)
+_pickles.redirect_old_modules(_sys.modules[__name__])

@@ -5,8 +5,8 @@
 >>> te_jax.config.stream_annotation.value
 """
 
-from te_jax._src.base.flags import Flag, State, bool_flag, bool_state, enum_state, int_state, update
-from te_jax._src.base.options import (
+from te_jax._src.core.flags import Flag, State, bool_flag, bool_state, enum_state, int_state, update
+from te_jax._src.core.options import (
     check_values,
     compute_capability,
     enforce_v2_grouped_gemm,

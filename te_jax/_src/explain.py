@@ -7,13 +7,14 @@ from typing import Any
 import jax
 from jax.extend import backend, core
 
-from te_jax._src.backends.choice import Choice, local_gpu
-from te_jax._src.base import versions
-from te_jax._src.base.call import Call
-from te_jax._src.ops import ragged_dot
-from te_jax._src.primitives.primitive import Primitive
+from te_jax._src.core import versions
+from te_jax._src.core.call import Call
+from te_jax._src.core.choice import Choice, local_gpu
+from te_jax._src.core.primitive import Primitive
+from te_jax._src.gemm import ragged_dot
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+_IN_A_LOOP = "; a vmap runs it in a loop, once for each example"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -118,7 +119,8 @@ def _row(equation: Any, call: Call, choice: Choice, compute_type: str | None) ->
         is_backward=call.is_backward,
         backend=choice.backend,
         kernel=choice.kernel,
-        reason=choice.refusal or choice.reason,
+        reason="; ".join([choice.refusal or choice.reason, *call.remarks])
+        + _IN_A_LOOP * call.is_looped,
         refused=choice.refusal is not None,
         graph_safe=choice.graph_safe,
         stream="collective" if is_collective else choice.stream,

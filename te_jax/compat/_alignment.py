@@ -17,6 +17,11 @@ def starts(sizes: jax.Array) -> jax.Array:
     return jnp.cumsum(sizes, axis=-1, dtype=sizes.dtype) - sizes
 
 
+def cut(sizes: jax.Array, rows: Count) -> jax.Array:
+    """What is left of consecutive groups within the first `rows` rows."""
+    return jnp.clip(rows - starts(sizes), 0, sizes)
+
+
 def worst_case_rows(tokens: int, top_k: int, experts: int, alignment: int) -> int:
     """The most aligned rows that `tokens`, each with distinct ids, can send to `experts`."""
     slots = tokens * min(top_k, experts)
@@ -26,10 +31,9 @@ def worst_case_rows(tokens: int, top_k: int, experts: int, alignment: int) -> in
 
 def _aligned_indices(sizes: jax.Array, alignment: int, rows: int) -> jax.Array:
     """Where each packed row lies once aligned. Rows past the last group fall out of bounds."""
-    packed = jnp.arange(rows)
-    group = jnp.searchsorted(jnp.cumsum(sizes), packed, side="right", method="compare_all")
-    shifts = jnp.append(starts(round_up(sizes, alignment) - sizes), rows)
-    return packed + shifts[group]
+    packed, ends = jnp.arange(rows, dtype=sizes.dtype), starts(sizes) + sizes
+    padding = jnp.zeros_like(packed).at[ends].add(round_up(sizes, alignment) - sizes, mode="drop")
+    return packed + jnp.where(packed < ends[-1], jnp.cumsum(padding, dtype=sizes.dtype), rows)
 
 
 def align(rows: jax.Array, sizes: jax.Array, alignment: int) -> jax.Array:

@@ -69,7 +69,7 @@ def prepare(topk_idx: jax.Array, exchange: Exchange) -> tuple[jax.Array, jax.Arr
         slots = jnp.where(used, jnp.stack([ids, rows]), -1)
 
         wanted = sizes[rank]
-        kept = jnp.clip(exchange.capacity - _alignment.starts(wanted), 0, wanted)
+        kept = _alignment.cut(wanted, exchange.capacity)
         handle_mem = jax.lax.bitcast_convert_type(slots, jnp.uint8).reshape(1, -1)
         return kept[None], wanted.sum(dtype=jnp.int32).reshape(1, 1), handle_mem
 

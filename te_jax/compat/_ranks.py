@@ -3,12 +3,13 @@
 import dataclasses
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
-from te_jax._src.base import versions
+from te_jax._src.core import versions
 from te_jax.compat.sharding import global_mesh_resource
 
 
@@ -56,6 +57,10 @@ class Ranks:
     def ep_size(self) -> int:
         return self.mesh.shape[self.ep_axis]
 
+    def as_current(self) -> AbstractContextManager[Any]:
+        """Shows the mesh to te_jax, which does not read that of `with mesh:`."""
+        return jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh)
+
     def tokens_per_rank(self, name: str, array: jax.Array) -> int:
         """Each rank's share of the tokens in `array` [...,width]."""
         if array.ndim < 2 or array.shape[0] % self.count:
@@ -72,8 +77,13 @@ class Ranks:
             return jax.sharding.reshard(array, sharding)
         return jax.lax.with_sharding_constraint(array, sharding)
 
-    def map(self, function: Callable[..., Any], *arrays: jax.Array) -> Any:
-        """Calls `function` on each rank's slice of the arrays, and joins the results."""
-        spec = PartitionSpec(self.axes)
-        mapped = jax.shard_map(function, mesh=self.mesh, in_specs=spec, out_specs=spec)
-        return mapped(*map(self.place, arrays))
+    def map(self, function: Callable[..., Any], *arrays: jax.Array, whole: Any = ()) -> Any:
+        """Calls `function` on each rank's slice of the arrays, and joins the results.
+
+        Its last arguments are those in the tuple `whole`, of which every rank gets all.
+        """
+        split, same = PartitionSpec(self.axes), PartitionSpec()
+        in_specs = (split,) * len(arrays) + (same,) * len(whole)
+        mapped = jax.shard_map(function, mesh=self.mesh, in_specs=in_specs, out_specs=split)
+        whole = jax.tree.map(lambda array: self.place(array, same), whole)
+        return mapped(*map(self.place, arrays), *whole)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from te_jax._src.base.router import check_integer
+from te_jax._src.core.checks import MAX_GROUPS, MAX_ROWS, check_integer
 from te_jax.compat._ranks import Ranks
 from te_jax.compat.cpp_extensions import ep as steps
 from te_jax.compat.cpp_extensions.ep import EpLayerConfig, ep_prepare
@@ -39,8 +39,8 @@ def ep_bootstrap(
     """
     del max_token_dtype, max_num_sms
     ranks = Ranks.of_resource()
-    check_integer("num_experts", num_experts, 1)
-    check_integer("recv_capacity_per_rank", recv_capacity_per_rank, 1)
+    check_integer("num_experts", num_experts, 1, MAX_GROUPS)
+    check_integer("recv_capacity_per_rank", recv_capacity_per_rank, 1, MAX_ROWS)
     if num_experts % ranks.ep_size:
         raise ValueError(f"{num_experts} experts do not divide among {ranks.ep_size} ranks.")
     config = steps.EpConfig(
@@ -48,10 +48,10 @@ def ep_bootstrap(
         rank=rank,
         ep_size=ranks.ep_size,
         num_ep_groups=ranks.count // ranks.ep_size,
-        num_experts=num_experts,
-        num_local_experts=num_experts // ranks.ep_size,
+        num_experts=int(num_experts),
+        num_local_experts=int(num_experts) // ranks.ep_size,
         max_tokens_per_rank=max_tokens_per_rank,
-        recv_capacity_per_rank=recv_capacity_per_rank,
+        recv_capacity_per_rank=int(recv_capacity_per_rank),
         hidden_dim=hidden_dim,
         drop_on_overflow=bool(drop_on_overflow),
     )

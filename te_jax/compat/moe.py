@@ -8,14 +8,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
 import te_jax as te
-from te_jax._src.base.checks import check_shape
-from te_jax._src.base.router import check_integer
+from te_jax._src.core import checks
+from te_jax._src.core.call import Call
+from te_jax._src.core.checks import check_integer
+from te_jax._src.router.dense import exact_product
 from te_jax.compat import _alignment
 from te_jax.compat._ranks import Ranks
+from te_jax.compat._tokens import as_rows, left_to_compiler
 from te_jax.compat.cpp_extensions.ep import bootstrapped
 from te_jax.compat.quantize import noop_quantizer_set, refuse_quantizers
 from te_jax.compat.router import ScoreFunction, ranks_groups_by_logits, router_config
@@ -36,8 +38,8 @@ def get_moe_recv_capacity_per_rank(
     alignment: int = _ALIGNMENT,
 ) -> int:
     """A rank's aligned rows in the worst case, or a factor times those of even routing."""
-    check_integer("num_experts", num_experts, 1)
-    check_integer("num_experts_per_tok", num_experts_per_tok, 1)
+    check_integer("num_experts", num_experts, 1, checks.MAX_GROUPS)
+    check_integer("num_experts_per_tok", num_experts_per_tok, 1, checks.MAX_TOP_K)
     check_integer("max_tokens_per_rank", max_tokens_per_rank, 1)
     check_integer("ep_size", ep_size, 1)
     check_integer("alignment", alignment, 1)
@@ -89,6 +91,7 @@ def _parallel(ranks: Ranks, slots_per_rank: int, capacity: int | None) -> te.Exp
     parallel = te.ExpertParallel(axis=ranks.ep_axis, data_axes=ranks.data_axes)
     if capacity is None:
         return parallel
+    checks.check_limit("rows in recv_capacity_per_rank", capacity, checks.MAX_ROWS)
     if capacity <= 0 or capacity % _ALIGNMENT:
         raise ValueError(
             f"recv_capacity_per_rank must be a positive multiple of {_ALIGNMENT}; got {capacity}."
@@ -111,15 +114,19 @@ def _rows_received(
     the work if the result goes unused.
     """
 
-    def on_rank(logits: jax.Array) -> jax.Array:
-        rows = logits.reshape(-1, logits.shape[-1])
-        counts = te.route(rows, router, selection_bias=params.selection_bias).counts
+    def on_rank(x: jax.Array, gate: jax.Array, bias: jax.Array | None) -> jax.Array:
+        logits = exact_product(as_rows(x), gate, Call.here("moe"))
+        counts = te.route(logits, router, selection_bias=bias).counts
         own = jax.lax.psum_scatter(counts, ranks.ep_axis, tiled=True)
         return _alignment.round_up(own, _ALIGNMENT).sum(dtype=jnp.int32).reshape(1, 1)
 
-    gate = ranks.place(params.router, PartitionSpec())
-    logits = jnp.matmul(x, gate, precision="highest", preferred_element_type=jnp.float32)
-    return ranks.map(on_rank, jax.lax.stop_gradient(logits))
+    x, *whole = jax.lax.stop_gradient((x, params.router, params.selection_bias))
+    return ranks.map(on_rank, x, whole=whole)
+
+
+def _rounded(gate: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Rounds the router to the tokens' dtype, as TransformerEngine does, but not its gradient."""
+    return gate + jax.lax.stop_gradient(gate.astype(dtype).astype(gate.dtype) - gate)
 
 
 @functools.partial(jax.jit, static_argnames=("config", "parallel", "ranks"))
@@ -131,8 +138,8 @@ def _run(
     ranks: Ranks,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     x = ranks.place(x)
-    # `with mesh:` does not set the mesh that te_jax reads.
-    with jax.sharding.use_abstract_mesh(ranks.mesh.abstract_mesh):
+    params = dataclasses.replace(params, router=_rounded(params.router, x.dtype))
+    with ranks.as_current():
         y, stats = te.moe(x, params, config, parallel=parallel)
     return y, stats.balance_loss, _rows_received(x, params, config.router, ranks)
 
@@ -204,10 +211,12 @@ def moe(
                 "apply_topk_weights_early would leave wo_bias unweighted, which is not supported. "
                 "Turn it off: te_jax fuses the weights either way."
             )
-        bi = jnp.concatenate([wi_0_bias, wi_1_bias], axis=-1)
+        halves = checks.as_float("wi_0_bias", wi_0_bias), checks.as_float("wi_1_bias", wi_1_bias)
+        bi = left_to_compiler(jnp.hstack, halves)
 
-    *_, hidden = check_shape("x", x, "B S H")
-    _, width, _ = check_shape("wo", wo, "E F H", E=num_experts, H=hidden)
+    x, wo = checks.as_float("x", x), checks.as_float("wo", wo)
+    *_, hidden = checks.check_shape("x", x, "B S H")
+    _, width, _ = checks.check_shape("wo", wo, "E F H", E=num_experts, H=hidden)
     config = te.MoEConfig(
         num_experts=num_experts,
         hidden_size=hidden,
@@ -218,13 +227,13 @@ def moe(
         use_selection_bias=expert_bias is not None,
     )
     params = te.MoEParams(
-        router=gate_kernel.astype(x.dtype),
+        router=checks.as_float("gate_kernel", gate_kernel),
         experts=te.ExpertParams(wi, wo, bi, wo_bias),
-        selection_bias=None if expert_bias is None else expert_bias.astype(jnp.float32),
+        selection_bias=None if expert_bias is None else jnp.asarray(expert_bias, jnp.float32),
     )
     ranks = Ranks.along(tuple(data_parallelism_axes), ep_axis)
     slots = ranks.tokens_per_rank("x", x) * num_experts_per_tok
     parallel = _parallel(ranks, slots, recv_capacity_per_rank)
     y, balance_loss, total_recv_tokens = _run(x, params, config, parallel, ranks)
-    aux_loss = (aux_loss_coeff / num_experts_per_tok * balance_loss).astype(dtype)
+    aux_loss = (float(aux_loss_coeff / num_experts_per_tok) * balance_loss).astype(dtype)
     return y, aux_loss if aux_loss_coeff > 0 else None, total_recv_tokens

@@ -6,31 +6,63 @@ A token's row of `row_id_map` [T,2E+1] holds E output rows, their E experts, and
 those that are in use. Entries past the first n are -1.
 """
 
+import functools
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
 
-from te_jax._src.base.checks import check_shape
-from te_jax._src.base.router import check_integer
+from te_jax._src.core import checks
+from te_jax._src.core.call import Call
+from te_jax._src.core.checks import check_integer
+from te_jax._src.core.dtypes import widen
 from te_jax.compat import _alignment
+from te_jax.compat._tokens import as_rows, left_to_compiler, shape_as_rows
 
 __all__ = ["token_combine", "token_dispatch"]
 
-
-def _as_rows(array: jax.Array) -> jax.Array:
-    return array.reshape(-1, array.shape[-1])
+Dispatched = tuple[jax.Array, jax.Array | None, jax.Array, jax.Array | None, jax.Array]
 
 
-def _make_row_id_map(routed: jax.Array, counts: jax.Array) -> jax.Array:
-    rows = _alignment.starts(counts) + jnp.cumsum(routed, axis=0, dtype=jnp.int32) - 1
+def _count_marks(routing_map: Any) -> Any:
+    """An int32 scalar, which is NumPy's unless it is being traced."""
+    library = jnp if isinstance(routing_map, jax.Array) else np
+    marks = library.count_nonzero(routing_map)
+    if isinstance(marks, jax.core.Tracer):
+        return marks.astype(np.int32)
+    return np.asarray(marks, np.int32)
+
+
+def _find_excess(num_out_tokens: int, marks: np.ndarray) -> str | None:
+    if marks <= num_out_tokens:
+        return None
+    return f"routing_map has {marks} marks, but num_out_tokens is {num_out_tokens}"
+
+
+def _find_missing_row(
+    size: int, row_id_map: np.ndarray, pad_offsets: np.ndarray | None = None
+) -> str | None:
+    rows, experts = np.split(row_id_map[:, :-1], 2, axis=1)
+    padded = rows if pad_offsets is None else rows + pad_offsets.take(experts, mode="clip")
+    last = padded.max(where=rows >= 0, initial=-1)
+    return f"row_id_map names row {last}, but inp has {size} rows" if last >= size else None
+
+
+def _make_row_id_map(routed: jax.Array, limit: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The map of the first `limit` marks, in the order of their experts, and each expert's rows."""
+    counts = routed.sum(axis=0, dtype=jnp.int32)
+    rows = _alignment.starts(counts)[None] + jnp.cumsum(routed, axis=0, dtype=jnp.int32) - 1
+    routed &= rows < limit
     experts = jnp.argsort(~routed, axis=1).astype(jnp.int32)  # the token's own come first
     in_use = jnp.take_along_axis(routed, experts, axis=1)
-    return jnp.column_stack(
-        [
-            jnp.where(in_use, jnp.take_along_axis(rows, experts, axis=1), -1),
-            jnp.where(in_use, experts, -1),
-            routed.sum(axis=1, dtype=jnp.int32),
-        ]
-    )
+    columns = [
+        jnp.where(in_use, jnp.take_along_axis(rows, experts, axis=1), -1),
+        jnp.where(in_use, experts, -1),
+        routed.sum(axis=1, dtype=jnp.int32),
+    ]
+    return jnp.column_stack(columns), _alignment.cut(counts, limit)
 
 
 def _sources(
@@ -41,64 +73,106 @@ def _sources(
     rows, experts = jnp.split(row_id_map[:, :-1], 2, axis=1)
     padded = rows if pad_offsets is None else rows + pad_offsets[experts]
     targets = jnp.where(rows >= 0, padded, size)
+    token = jnp.arange(tokens, dtype=jnp.int32)[:, None]
     return (
-        jnp.full(size, tokens).at[targets].set(jnp.arange(tokens)[:, None], mode="drop"),
+        jnp.full(size, tokens, jnp.int32).at[targets].set(token, mode="drop"),
         jnp.zeros(size, jnp.int32).at[targets].set(experts, mode="drop"),
     )
 
 
 def _take(array: jax.Array, *indices: jax.Array) -> jax.Array:
+    if not array.size:  # JAX refuses to gather from an empty axis.
+        return jnp.zeros((len(indices[0]), *array.shape[len(indices) :]), array.dtype)
     # Widened, so that the gradient is summed in float32.
-    wide = array.astype(jnp.promote_types(array.dtype, jnp.float32))
+    wide = widen(array) if jnp.issubdtype(array.dtype, jnp.floating) else array
     return wide.at[indices].get(mode="fill", fill_value=0).astype(array.dtype)
 
 
+@functools.partial(jax.jit, static_argnames=("size", "align_size"))
+def _dispatch(*arrays: Any, size: int, align_size: int | None) -> Dispatched:
+    def dispatch(inp: jax.Array, routed: jax.Array, probs: Any, limit: jax.Array) -> Dispatched:
+        row_id_map, counts = _make_row_id_map(as_rows(routed).astype(bool), limit)
+        sizes = _alignment.round_up(counts, align_size or 1)
+        pad_offsets = None if align_size is None else _alignment.starts(sizes - counts)
+        token, expert = _sources(row_id_map, pad_offsets, size)
+        probs = None if probs is None else _take(as_rows(probs), token, expert)
+        return _take(as_rows(inp), token), probs, row_id_map, pad_offsets, sizes
+
+    return left_to_compiler(dispatch, *arrays)
+
+
+@jax.jit
+def _combine(*arrays: Any) -> jax.Array:
+    def combine(inp: jax.Array, row_id_map: jax.Array, probs: Any, pad_offsets: Any) -> jax.Array:
+        token, expert = _sources(row_id_map, pad_offsets, len(inp))
+        wide = widen(inp)
+        if probs is not None:
+            wide *= _take(as_rows(probs), token, expert).astype(wide.dtype)[:, None]
+        return jax.ops.segment_sum(wide, token, len(row_id_map)).astype(inp.dtype)
+
+    return left_to_compiler(combine, *arrays)
+
+
 def token_dispatch(
-    inp: jax.Array,
-    routing_map: jax.Array,
+    inp: ArrayLike,
+    routing_map: ArrayLike,
     num_out_tokens: int,
-    probs: jax.Array | None = None,
+    probs: ArrayLike | None = None,
     align_size: int | None = None,
-) -> tuple[jax.Array, jax.Array | None, jax.Array, jax.Array | None, jax.Array]:
+) -> Dispatched:
     """Copies each token of inp [...,H] to the experts that `routing_map` [...,E] marks.
 
-    `num_out_tokens` must be at least the number of marks. With `align_size`, each expert's rows
-    are padded with zeros to a multiple of it, and the result has room for the worst case.
+    More marks than `num_out_tokens` are an error. Where `routing_map` is traced, the last experts'
+    are dropped instead, from the counts and `row_id_map` too. With `align_size`, each expert's
+    rows are padded with zeros to a multiple of it, and the result has room for the worst case.
 
     Returns:
       (rows, the rows' probs or None, row_id_map, pad_offsets [E] or None, rows an expert [E]).
     """
-    check_integer("num_out_tokens", num_out_tokens, 1)
-    inp, routed = _as_rows(inp), _as_rows(routing_map).astype(bool)
-    tokens, experts = check_shape("routing_map", routed, "T E", T=len(inp))
-    counts = routed.sum(axis=0, dtype=jnp.int32)
-    row_id_map = _make_row_id_map(routed, counts)
+    call = Call.here("token_dispatch")
+    check_integer("num_out_tokens", num_out_tokens, 1, checks.MAX_ROWS)
+    inp, routed = checks.as_array("inp", inp), checks.as_array("routing_map", routing_map)
+    tokens, _ = shape_as_rows("inp", inp, "T H")
+    _, experts = shape_as_rows("routing_map", routed, "T E", T=tokens)
+    checks.check_limit("tokens in inp", tokens, checks.MAX_ROWS)
+    if probs is not None:
+        probs = checks.as_float("probs", probs)
+        shape_as_rows("probs", probs, "T E", T=tokens, E=experts)
 
-    size, sizes, pad_offsets = num_out_tokens, counts, None
+    size = num_out_tokens = int(num_out_tokens)
     if align_size is not None:
         check_integer("align_size", align_size, 1)
+        align_size = int(align_size)
         size = (num_out_tokens + experts * (align_size - 1)) // align_size * align_size
-        sizes = _alignment.round_up(counts, align_size)
-        pad_offsets = _alignment.starts(sizes - counts)
-    token, expert = _sources(row_id_map, pad_offsets, size)
-    if probs is not None:
-        check_shape("probs", _as_rows(probs), "T E", T=tokens, E=experts)
-        probs = _take(_as_rows(probs), token, expert)
-    return _take(inp, token), probs, row_id_map, pad_offsets, sizes
+        checks.check_limit("rows, with the padding of align_size,", size, checks.MAX_ROWS)
+    find_excess = functools.partial(_find_excess, num_out_tokens)
+    marks = checks.check_values(call, find_excess, _count_marks(routing_map))
+    limit = jnp.minimum(marks, num_out_tokens)
+    return _dispatch(inp, routed, probs, limit, size=size, align_size=align_size)
 
 
 def token_combine(
-    inp: jax.Array,
-    row_id_map: jax.Array,
-    merging_probs: jax.Array | None = None,
-    pad_offsets: jax.Array | None = None,
+    inp: ArrayLike,
+    row_id_map: ArrayLike,
+    merging_probs: ArrayLike | None = None,
+    pad_offsets: ArrayLike | None = None,
 ) -> jax.Array:
     """Sums each token's rows of inp [M,H] into [T,H], weighted by `merging_probs` [...,E]."""
-    size, _ = check_shape("inp", inp, "M H")
-    tokens, width = check_shape("row_id_map", row_id_map, "T 2E+1")
-    token, expert = _sources(row_id_map, pad_offsets, size)
-    wide = inp.astype(jnp.promote_types(inp.dtype, jnp.float32))
+    call = Call.here("token_combine")
+    inp = checks.as_array("inp", inp)
+    size, _ = checks.check_shape("inp", inp, "M H")
+    checks.check_limit("rows in inp", size, checks.MAX_ROWS)
+    rows = checks.as_int32("row_id_map", row_id_map)
+    tokens, width = checks.check_shape("row_id_map", rows, "T 2E+1")
+    if width % 2 == 0:
+        raise ValueError(f"row_id_map must have shape [T, 2E+1]; got {[tokens, width]}.")
     if merging_probs is not None:
-        check_shape("merging_probs", _as_rows(merging_probs), "T E", T=tokens, E=width // 2)
-        wide *= _take(_as_rows(merging_probs), token, expert)[:, None]
-    return jax.ops.segment_sum(wide, token, tokens).astype(inp.dtype)
+        merging_probs = checks.as_float("merging_probs", merging_probs)
+        shape_as_rows("merging_probs", merging_probs, "T E", T=tokens, E=width // 2)
+    offsets = []
+    if pad_offsets is not None:
+        pad_offsets = checks.as_int32("pad_offsets", pad_offsets)
+        checks.check_shape("pad_offsets", pad_offsets, "E", E=width // 2)
+        offsets = [pad_offsets]
+    rows = checks.check_values(call, functools.partial(_find_missing_row, size), rows, *offsets)
+    return _combine(inp, rows, merging_probs, pad_offsets)

@@ -2,13 +2,21 @@
 
 import dataclasses
 import enum
+import functools
 from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
 
 import te_jax as te
-from te_jax._src.base.checks import check_shape
+from te_jax._src.core import checks
+from te_jax._src.core.checks import check_integer
+from te_jax._src.core.dtypes import widen
+from te_jax._src.core.meshes import axes_of
+from te_jax._src.router.config import check_router
+from te_jax.compat._tokens import as_rows, left_to_compiler, shape_as_rows
 
 __all__ = [
     "RoutingMapFormat",
@@ -47,11 +55,12 @@ def router_config(
     group_topk: int | None,
     scaling_factor: float,
     score_function: str | ScoreFunction,
-    expert_bias: jax.Array | None,
+    expert_bias: ArrayLike | None,
 ) -> te.RouterConfig:
     """Translates TransformerEngine's routing arguments."""
+    check_integer("topk", topk, 1, checks.MAX_TOP_K)
     if _parse("score_function", score_function, ScoreFunction) is ScoreFunction.SIGMOID:
-        config = te.RouterConfig(top_k=topk, score="sigmoid", normalize=topk > 1)
+        config = te.RouterConfig(top_k=topk, score="sigmoid", normalize=int(topk) > 1)
     elif expert_bias is not None:
         raise ValueError("expert_bias needs score_function='sigmoid'; got 'softmax'.")
     else:
@@ -75,23 +84,63 @@ def ranks_groups_by_logits(config: te.RouterConfig) -> bool:
     return softmax_last and config.limits_groups and config.top_per_group > 1
 
 
+def _spread(values: jax.Array, ids: jax.Array, width: int) -> jax.Array:
+    """[T,width], with each token's `values` [T,k] at its distinct `ids` and zeros elsewhere."""
+    zeros = jnp.zeros(width, values.dtype)
+    return jax.vmap(lambda v, i: zeros.at[i].set(v, unique_indices=True))(values, ids)
+
+
 def _close_worst_groups(logits: jax.Array, config: te.RouterConfig) -> jax.Array:
-    grouped = logits.reshape(len(logits), config.num_groups, -1)
-    group_scores = jax.lax.top_k(grouped.astype(jnp.float32), config.top_per_group)[0].sum(-1)
+    tokens, experts = logits.shape
+    grouped = logits.reshape(tokens, config.num_groups, experts // config.num_groups)
+    ranked = jax.lax.stop_gradient(grouped).astype(jnp.float32)
+    group_scores = jax.lax.top_k(ranked, config.top_per_group)[0].sum(-1)
     best = jax.lax.top_k(group_scores, config.top_groups)[1]
-    is_open = (best[..., None] == jnp.arange(config.num_groups)).any(axis=1)
-    return jnp.where(is_open[..., None], grouped, -jnp.inf).reshape(logits.shape)
+    is_open = _spread(jnp.ones_like(best, bool), best, config.num_groups)
+    # A NaN stays wherever it is, so that it shows in the token's weights.
+    kept = is_open[..., None] | jnp.isnan(grouped)
+    return jnp.where(kept, grouped, -jnp.inf).reshape(logits.shape)
+
+
+@functools.partial(jax.jit, static_argnames="config")
+def _rows_to_route(logits: jax.Array, config: te.RouterConfig) -> jax.Array:
+    def flatten(logits: jax.Array) -> jax.Array:
+        rows = as_rows(logits)
+        return _close_worst_groups(rows, config) if ranks_groups_by_logits(config) else rows
+
+    axes = sum(map(axes_of, jax.typeof(logits).sharding.spec[:-1]), ())
+    return left_to_compiler(flatten, logits, specs=PartitionSpec(axes or None))
+
+
+@functools.partial(jax.jit, static_argnames=("aux_score", "map_format"))
+def _dense_results(
+    logits: jax.Array, routing: te.Routing, aux_score: str | None, map_format: RoutingMapFormat
+) -> tuple[jax.Array, jax.Array]:
+    def spread(logits: jax.Array, ids: jax.Array, weights: jax.Array) -> tuple[jax.Array, ...]:
+        if aux_score is None:
+            scores = _spread(weights, ids, logits.shape[-1]).reshape(logits.shape)
+        else:
+            # Normalising from logarithms keeps the ratios of sigmoids that underflow.
+            wide = widen(logits)
+            scores = jax.nn.softmax(jax.nn.log_sigmoid(wide) if aux_score == "sigmoid" else wide)
+        chosen = _spread(jnp.ones_like(ids, bool), ids, logits.shape[-1]).reshape(logits.shape)
+        if map_format is RoutingMapFormat.BITMAP_U8:
+            chosen = jnp.packbits(chosen, axis=-1, bitorder="little")
+        return scores.astype(logits.dtype), chosen
+
+    by_token = PartitionSpec(*jax.typeof(logits).sharding.spec[:-1])
+    return left_to_compiler(spread, logits, routing.expert_ids, routing.weights, specs=by_token)
 
 
 def fused_topk_with_score_function(
-    logits: jax.Array,
+    logits: ArrayLike,
     topk: int,
     use_pre_softmax: bool = False,
     num_groups: int = -1,
     group_topk: int = -1,
     scaling_factor: float = 1.0,
     score_function: str | ScoreFunction = ScoreFunction.SOFTMAX,
-    expert_bias: jax.Array | None = None,
+    expert_bias: ArrayLike | None = None,
     compute_aux_scores: bool = False,
     routing_map_format: str | RoutingMapFormat | int = RoutingMapFormat.BYTEMAP,
 ) -> tuple[jax.Array, jax.Array]:
@@ -106,29 +155,27 @@ def fused_topk_with_score_function(
     config = router_config(
         topk, use_pre_softmax, num_groups, group_topk, scaling_factor, score_function, expert_bias
     )
-    rows = logits.reshape(-1, logits.shape[-1])
-    if ranks_groups_by_logits(config):
-        rows = _close_worst_groups(rows, config)
+    logits = checks.as_float("logits", logits)
+    _, experts = shape_as_rows("logits", logits, "T E")
+    checks.check_limit("experts in logits", experts, checks.MAX_GROUPS)
+    check_router(config, experts)
+    rows = _rows_to_route(logits, config)
+    if ranks_groups_by_logits(config):  # The groups are settled.
+        config = dataclasses.replace(config, num_groups=1, top_groups=1)
     routing = te.route(rows, config, selection_bias=expert_bias)
-
-    chosen = routing.expert_ids[..., None] == jnp.arange(logits.shape[-1])  # [T,k,E]
-    if compute_aux_scores:
-        wide = rows.astype(jnp.float32)
-        scores = jax.nn.softmax(jax.nn.log_sigmoid(wide) if config.score == "sigmoid" else wide)
-    else:
-        scores = jnp.where(chosen, routing.weights[..., None], 0).sum(axis=1)
-    routing_map = chosen.any(axis=1).reshape(logits.shape)
-    if map_format is RoutingMapFormat.BITMAP_U8:
-        routing_map = jnp.packbits(routing_map, axis=-1, bitorder="little")
-    return scores.astype(logits.dtype).reshape(logits.shape), routing_map
+    return _dense_results(logits, routing, config.score if compute_aux_scores else None, map_format)
 
 
 def fused_moe_aux_loss(
-    probs: jax.Array, tokens_per_expert: jax.Array, topk: int, coeff: float
+    probs: ArrayLike, tokens_per_expert: ArrayLike, topk: int, coeff: float
 ) -> jax.Array:
     """The balance loss of scores [T,E] and counts [E]: `coeff / topk` times `te_jax.route`'s."""
-    tokens, experts = check_shape("probs", probs, "T E")
-    check_shape("tokens_per_expert", tokens_per_expert, "E", E=experts)
-    shares = tokens_per_expert.astype(jnp.float32) / tokens
-    balance = experts * jnp.sum(probs.mean(axis=0, dtype=jnp.float32) * shares)
-    return (coeff / topk * balance).astype(probs.dtype)
+    check_integer("topk", topk, 1)
+    probs = checks.as_float("probs", probs)
+    counts = checks.as_array("tokens_per_expert", tokens_per_expert)
+    tokens, experts = checks.check_shape("probs", probs, "T E")
+    checks.check_shape("tokens_per_expert", counts, "E", E=experts)
+    tokens = jax.core.max_dim(tokens, 1)
+    mean_probs = widen(probs).sum(axis=0) / tokens
+    balance = experts * jnp.sum(mean_probs * (counts.astype(mean_probs.dtype) / tokens))
+    return (jnp.asarray(coeff / topk, balance.dtype) * balance).astype(probs.dtype)

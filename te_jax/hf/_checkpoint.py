@@ -1,23 +1,20 @@
-"""The files of a checkpoint, in a folder or on the Hub, each fetched when first needed."""
+"""The files of a checkpoint and the tensors in them, each fetched when first needed."""
 
-import contextlib
 import functools
 import json
 import math
-import os
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
-import huggingface_hub
 import numpy as np
 import safetensors
-from huggingface_hub import errors
 from jax.typing import DTypeLike
+
+from te_jax.hf._sources import Folder, Repository
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
-_HUB_ERRORS = (errors.HFValidationError, errors.HfHubHTTPError, errors.EntryNotFoundError)
 
 
 class _Tensor(NamedTuple):
@@ -30,13 +27,9 @@ class _Tensor(NamedTuple):
 class Checkpoint:
     """A checkpoint's JSON files and tensors."""
 
-    def __init__(self, source: str | os.PathLike[str], revision: str | None) -> None:
-        self.source = os.path.expanduser(source)
-        self._revision = revision
-        self._is_folder = os.path.isdir(self.source)
-        if not self._is_folder and (not isinstance(source, str) or os.path.exists(self.source)):
-            raise FileNotFoundError(f"{self.source} is not a folder; give config.json's folder")
-        self._contents = functools.cache(lambda name: _list_tensors(self._path(name)))
+    def __init__(self, source: Folder | Repository) -> None:
+        self.source = source
+        self._opened: dict[str, dict[str, _Tensor]] = {}
 
     def read_json(self, name: str) -> dict[str, Any]:
         path = self._path(name)
@@ -51,31 +44,47 @@ class Checkpoint:
     @functools.cached_property
     def files(self) -> dict[str, str]:
         """The file of every tensor, by the tensor's name."""
-        with contextlib.suppress(FileNotFoundError):
+        if self._is_single_file():
             return dict.fromkeys(self._contents(_SINGLE_FILE), _SINGLE_FILE)
-        try:
-            weight_map = self.read_json(_INDEX_FILE).get("weight_map")
-        except FileNotFoundError as error:
-            raise FileNotFoundError(f"Found no {_SINGLE_FILE}, and no shards: {error}") from None
+        if self.source.find(_INDEX_FILE) is None:
+            raise FileNotFoundError(
+                f"Found no {_SINGLE_FILE}, and no shards: {self.source.name} has no {_INDEX_FILE}"
+            )
+        weight_map = self.read_json(_INDEX_FILE).get("weight_map")
+        index = f"{_INDEX_FILE} in {self.source.name}"
         if not isinstance(weight_map, dict):
-            raise ValueError(f"{_INDEX_FILE} in {self.source} has no weight_map")
+            raise ValueError(f"{index} has no weight_map")
+        for name, file in weight_map.items():
+            if not (isinstance(file, str) and _stays_inside(file)):
+                raise ValueError(
+                    f"{index} puts {name} in {json.dumps(file)}, "
+                    "which is not the name of a file inside the checkpoint"
+                )
         return weight_map
+
+    def tensor(self, name: str) -> _Tensor:
+        tensor = self._contents(self.files[name]).get(name) if name in self.files else None
+        if tensor is None:
+            raise ValueError(f"{self.source.name} lacks the tensor {name}")
+        return tensor
+
+    def opened_tensors(self) -> list[str]:
+        """The names of all that the files opened so far hold."""
+        return [name for tensors in self._opened.values() for name in tensors]
 
     def read(
         self, name: str, shape: tuple[int, ...], dtypes: Mapping[str, DTypeLike]
     ) -> np.ndarray:
         """The tensor as it is stored, which must be with `shape` and as one of `dtypes`."""
-        tensor = self._contents(self.files[name]).get(name) if name in self.files else None
-        if tensor is None:
-            raise ValueError(f"{self.source} lacks the tensor {name}")
+        tensor = self.tensor(name)
         if tensor.dtype not in dtypes:
             raise NotImplementedError(
-                f"{name} in {self.source} is stored as {tensor.dtype}, "
+                f"{name} in {self.source.name} is stored as {tensor.dtype}, "
                 f"and te_jax reads it only as {', '.join(dtypes)}"
             )
         if tensor.shape != shape:
             raise ValueError(
-                f"{name} in {self.source} has shape {list(tensor.shape)}, "
+                f"{name} in {self.source.name} has shape {list(tensor.shape)}, "
                 f"but config.json implies {list(shape)}"
             )
         dtype = np.dtype(dtypes[tensor.dtype])
@@ -83,19 +92,32 @@ class Checkpoint:
             shape
         )
 
-    def _path(self, name: str) -> Path:
-        if self._is_folder:
-            path = Path(self.source, name)
-            if not path.is_file():
-                raise FileNotFoundError(f"{self.source} has no {name}")
-            return path
+    def _is_single_file(self) -> bool:
+        """As in transformers, the single file wins if there are shards too."""
         try:
-            return Path(huggingface_hub.hf_hub_download(self.source, name, revision=self._revision))
-        except _HUB_ERRORS as error:
-            raise FileNotFoundError(
-                f"{self.source} is not a folder, and the Hugging Face Hub gave no {name} for it: "
-                f"{error}"
-            ) from error
+            return self.source.find(_SINGLE_FILE) is not None
+        except OSError:
+            # With the Hub out of reach, a cached index is the only sign that there are shards.
+            if self.source.is_on_disk(_INDEX_FILE):
+                return False
+            raise
+
+    def _contents(self, file: str) -> dict[str, _Tensor]:
+        if file not in self._opened:
+            self._opened[file] = _list_tensors(self._path(file))
+        return self._opened[file]
+
+    def _path(self, file: str) -> Path:
+        path = self.source.find(file)
+        if path is None:
+            raise FileNotFoundError(f"{self.source.name} has no {file}")
+        return path
+
+
+def _stays_inside(file: str) -> bool:
+    """Judges by the name alone, since the Hub's cache is made of links to another folder."""
+    path = PureWindowsPath(file)  # It knows both kinds of slash.
+    return bool(path.parts) and not path.anchor and ".." not in path.parts and file.isprintable()
 
 
 def _list_tensors(path: Path) -> dict[str, _Tensor]:

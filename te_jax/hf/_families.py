@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import te_jax as te
+from te_jax._src.experts.activations import BUILT_IN
 from te_jax.hf._settings import Settings
 
 
@@ -80,11 +81,16 @@ def _deepseek(settings: Settings) -> te.MoEConfig:
 
 
 def _gpt_oss(settings: Settings) -> te.MoEConfig:
-    for name, supported in ("swiglu_limit", 7.0), ("swiglu_alpha", 1.702):
-        if (value := settings.number(name)) != supported:
-            raise ValueError(f"{name} in config.json is {value}, and te_jax needs {supported}")
+    swiglu = te.SwiGLU(
+        alpha=settings.number("swiglu_alpha"),
+        limit=settings.number("swiglu_limit", positive=True),
+        up_bias=1.0,
+    )
     return dataclasses.replace(
-        _mixtral(settings), activation="clamped_swiglu", use_expert_bias=True, use_router_bias=True
+        _mixtral(settings),
+        activation="clamped_swiglu" if swiglu == BUILT_IN["clamped_swiglu"] else swiglu,
+        use_expert_bias=True,
+        use_router_bias=True,
     )
 
 

@@ -28,11 +28,13 @@ class Settings:
             _refuse(key, value, "a whole number")
         return int(number)
 
-    def number(self, name: str) -> float:
+    def number(self, name: str, *, positive: bool = False) -> float:
         key, value = self._find(name)
         number = _as_number(value)
         if not math.isfinite(number):
             _refuse(key, value, "a finite number")
+        if positive and number <= 0:
+            _refuse(key, value, "a positive number")
         return number
 
     def flag(self, name: str) -> bool:

@@ -8,11 +8,11 @@ import warnings
 
 from jax.extend import source_info_util
 
-from te_jax._src.base import versions
-from te_jax._src.base.options import Options, log_fallbacks
+from te_jax._src.core import versions
+from te_jax._src.core.options import Options, log_fallbacks
 
 # Makes JAX skip the package's frames when it looks for the user's line.
-_PACKAGE = __file__.removesuffix(os.path.join("_src", "base", "call.py"))
+_PACKAGE = __file__.removesuffix(os.path.join("_src", "core", "call.py"))
 source_info_util.register_exclusion(_PACKAGE)
 
 
@@ -28,6 +28,8 @@ class Call:
     location: str  # "/path/to/file.py:12"
     options: Options
     is_backward: bool = False
+    is_looped: bool = False  # Whether a vmap runs it once for each example.
+    remarks: tuple[str, ...] = ()  # What `explain` adds to the reason.
 
     @classmethod
     def here(cls, op: str, source_info: source_info_util.SourceInfo | None = None) -> "Call":
@@ -39,6 +41,12 @@ class Call:
     def backward(self) -> "Call":
         """The same call, for what its gradient binds."""
         return dataclasses.replace(self, is_backward=True)
+
+    def in_loop(self) -> "Call":
+        return dataclasses.replace(self, is_looped=True)
+
+    def remarking(self, remarks: tuple[str, ...]) -> "Call":
+        return dataclasses.replace(self, remarks=remarks)
 
     @property
     def source(self) -> str:

@@ -4,8 +4,8 @@ import dataclasses
 
 import jax
 
-from te_jax._src.base import native, options
-from te_jax._src.base.call import Call, warn_once
+from te_jax._src.core import native, options
+from te_jax._src.core.call import Call, warn_once
 
 _H100 = "9.0"
 OLDEST_V2_GPU = (8, 0)
@@ -22,17 +22,16 @@ class Target:
     @classmethod
     def of(cls, platform: str, options: options.Options) -> "Target":
         capability: tuple[int, ...] = ()
+        why_no_kernels = native.why_no_kernels(platform)
         if platform == "cuda":
-            version = options.compute_capability
+            version, gpu = options.compute_capability, local_gpu()
+            # A program for a named GPU, where JAX has none, will meet another machine's driver.
+            if gpu or version == "auto":
+                why_no_kernels = why_no_kernels or native.why_driver_is_too_old()
             if version == "auto":
-                gpu = local_gpu()
                 version = gpu.compute_capability if gpu else _H100
             capability = tuple(map(int, version.split(".")))
-        return cls(
-            platform=platform,
-            compute_capability=capability,
-            why_no_kernels=native.why_no_kernels(platform),
-        )
+        return cls(platform=platform, compute_capability=capability, why_no_kernels=why_no_kernels)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,8 +60,10 @@ def local_gpu() -> jax.Device | None:
         return None
 
 
-def select_native(target: Target) -> Choice:
+def select_native(target: Target, *_: object, call: Call, **__: object) -> Choice:
     """The choice for an operation with one CUDA kernel, one CPU kernel and a reference."""
+    if call.options.grouped_gemm_backend == "reference":
+        return Choice("reference", "grouped_gemm_backend is reference")
     if target.why_no_kernels:
         return Choice("reference", target.why_no_kernels, is_fallback=True)
     if target.platform == "cpu":

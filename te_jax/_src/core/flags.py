@@ -21,7 +21,8 @@ OPTIONS: dict[str, "Option[Any]"] = {}
 class Option(Generic[T]):
     """What Flag and State share: a name, a parser, an absl flag and environment variables.
 
-    `parse` takes a value or its text, and raises a ValueError that says what is allowed.
+    `parse` takes a value or its text, and raises a ValueError that says what is allowed. The absl
+    flag holds the process-wide value, so whatever saves and restores flags does so for the option.
     """
 
     def __init__(
@@ -32,24 +33,44 @@ class Option(Generic[T]):
         parse: Callable[[Any], T],
         variables: Sequence[str] = (),
     ) -> None:
+        if name in OPTIONS:
+            raise ValueError(f"There is already an option named {name!r}.")
         self.name = name
         self.help = help
         self._parse = parse
-        from_environment = [
+        self._when_on: Callable[[], None] = lambda: None
+        self._from_environment = [
             self._checked(os.environ[variable], f"The environment variable {variable}")
             for variable in (f"TE_JAX_{name.upper()}", *variables)
             if variable in os.environ
         ]
-        self._initial = from_environment[0] if from_environment else default
-        absl_flags.DEFINE_flag(_AbslFlag(self))
+        # The flag finds its option by name, and takes effect once it is `self._flag`.
+        self._flag: Any = None
         OPTIONS[name] = self
+        self._flag = _AbslFlag(name, default, help)
+        self._flag.unparse()
+        absl_flags.DEFINE_flag(self._flag)
 
     @property
     def value(self) -> T:
-        raise NotImplementedError
+        return self._flag.value
 
-    def _set(self, value: T) -> None:
-        raise NotImplementedError
+    def when_on(self, prepare: Callable[[], None]) -> None:
+        """Calls `prepare` whenever the option is about to be turned on, and now if it is on."""
+        self._when_on = prepare
+        self._prepare(self.value)
+
+    def _prepare(self, value: T) -> None:
+        if value:
+            self._when_on()
+
+    def _update(self, value: T) -> None:
+        self._flag.parse(value)
+        self._flag.using_default_value = False
+
+    def _apply(self, value: T) -> None:
+        """Acts on the value that the absl flag is about to take."""
+        self._prepare(value)
 
     def _checked(self, value: Any, origin: str | None = None) -> T:
         try:
@@ -66,53 +87,74 @@ class Option(Generic[T]):
 
 
 class Flag(Option[T]):
-    """A process-wide option that is set at most once."""
+    """A process-wide option. `update` cannot change what it or the command line has set."""
 
-    _update: T | None = None
-
-    @property
-    def value(self) -> T:
-        return self._initial if self._update is None else self._update
-
-    def _set(self, value: T) -> None:
-        if self._update not in (None, value):
+    def _update(self, value: T) -> None:
+        if self._flag.present and value != self.value:
             raise RuntimeError(
-                f"The flag {self.name} can be set only once, and is already {self._update!r}."
+                f"The flag {self.name} can be set only once, and is already {self.value!r}."
             )
-        self._update = value
+        super()._update(value)
 
 
 class State(Option[T]):
     """An option that is part of the jit cache key. `with state(value):` sets it for one thread."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._context = jax.make_user_context()
         super().__init__(*args, **kwargs)
-        self._context = jax.make_user_context(self._initial)
 
     @property
     def value(self) -> T:
         return self._context.value
 
-    def _set(self, value: T) -> None:
+    def _apply(self, value: T) -> None:
+        super()._apply(value)
         self._context.set_global(value)
 
     def __call__(self, value: T) -> AbstractContextManager[None]:
-        return self._context(self._checked(value))
+        value = self._checked(value)
+        self._prepare(value)
+        return self._context(value)
 
 
 class _AbslFlag(absl_flags.Flag):
-    """`--te_jax_<name>`. Parsing it updates the option, so nothing depends on `absl.app.run`."""
+    """`--te_jax_<name>`. absl sets and restores a flag through `value`, which tells the option.
 
-    def __init__(self, option: Option[Any]) -> None:
-        self._option = option
+    Its attributes are plain data, since absl copies and replaces its `__dict__`.
+    """
+
+    def __init__(self, name: str, default: Any, help: str) -> None:
+        self._option_name = name
         super().__init__(
             absl_flags.ArgumentParser(),
             absl_flags.ArgumentSerializer(),
-            f"te_jax_{option.name}",
-            option._initial,
-            option.help,
-            boolean=isinstance(option._initial, bool),
+            f"te_jax_{name}",
+            default,
+            help,
+            boolean=isinstance(default, bool),
         )
+
+    @property
+    def _option(self) -> Option[Any]:
+        return OPTIONS[self._option_name]
+
+    @property
+    def value(self) -> Any:
+        return self._value
+
+    @value.setter
+    def value(self, value: Any) -> None:
+        value = self._parse(value)
+        if self is self._option._flag:  # A deep copy has a value of its own.
+            self._option._apply(value)
+        self._value = value
+
+    def unparse(self) -> None:
+        super().unparse()
+        if self._option._from_environment:
+            self.value = self._option._from_environment[0]
+            self.using_default_value = False  # A variable outranks `set_default`.
 
     def _parse(self, argument: Any) -> Any:
         try:
@@ -120,17 +162,13 @@ class _AbslFlag(absl_flags.Flag):
         except ValueError as error:
             raise absl_flags.IllegalFlagValueError(str(error)) from None
 
-    def parse(self, argument: Any) -> None:
-        super().parse(argument)
-        self._option._set(self.value)
-
 
 def update(name: str, value: Any) -> None:
     """Sets an option for the whole process. A State's context manager still takes precedence."""
     if name not in OPTIONS:
         raise ValueError(f"Unknown option {name!r}; the options are {', '.join(OPTIONS)}.")
     option = OPTIONS[name]
-    option._set(option._checked(value))
+    option._update(option._checked(value))
 
 
 def _parse_bool(value: Any) -> bool:

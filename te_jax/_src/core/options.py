@@ -4,7 +4,7 @@ import dataclasses
 import re
 from typing import Any
 
-from te_jax._src.base import flags
+from te_jax._src.core import flags
 
 enforce_v2_grouped_gemm = flags.bool_state(
     "enforce_v2_grouped_gemm",

@@ -7,15 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from te_jax._src.backends import ep_layout
-from te_jax._src.base import checks
-from te_jax._src.base.call import Call
-from te_jax._src.base.plan import Plan
-from te_jax._src.base.router import check_integer
-from te_jax._src.ops.ep_delivery import deliver, make_layout
-from te_jax._src.ops.permute import as_expert_ids
-from te_jax._src.primitives import ep_exchange
-from te_jax._src.primitives.permute import gather_rows, sort_slots, sum_slots
+from te_jax._src.core import checks
+from te_jax._src.core.call import Call
+from te_jax._src.ep import primitives
+from te_jax._src.ep.delivery import deliver, make_layout
+from te_jax._src.ep.layout import Itinerary, Layout
+from te_jax._src.permute.plan import Plan
+from te_jax._src.permute.primitives import gather_rows, sort_slots, sum_slots
 
 
 @jax.tree_util.register_dataclass
@@ -30,9 +28,9 @@ class Handle:
 
     needed: jax.Array
     dropped: jax.Array
-    _exchange: ep_layout.Plan
+    _itinerary: Itinerary
     _order: Plan
-    _layout: ep_layout.Layout = dataclasses.field(metadata={"static": True})
+    _layout: Layout = dataclasses.field(metadata={"static": True})
 
 
 def dispatch(
@@ -61,9 +59,9 @@ def dispatch(
     """
     call = Call.here("dispatch")
     x = _as_any_float("x", x, "T H")
-    expert_ids = as_expert_ids(expert_ids, len(x), num_experts, call)
+    expert_ids = checks.as_expert_ids(expert_ids, (len(x),), num_experts, call)
     if capacity is not None:
-        check_integer("capacity", capacity, 1, checks.MAX_ROWS)
+        checks.check_integer("capacity", capacity, 1, checks.MAX_ROWS)
     _check_axes(axis_name)
 
     layout = make_layout(expert_ids, num_experts, axis_name, capacity, drops=True)
@@ -71,7 +69,7 @@ def dispatch(
     order = sort_slots(delivery.expert_ids, layout.experts_per_rank, call=call)
     order = order.window(0, capacity or layout.worst_case)
     rows = gather_rows(_summable(delivery.x), order, call=call).astype(x.dtype)
-    handle = Handle(delivery.needed, delivery.dropped, delivery.plan, order, layout)
+    handle = Handle(delivery.needed, delivery.dropped, delivery.itinerary, order, layout)
     return rows, order.group_sizes, handle
 
 
@@ -89,15 +87,15 @@ def combine(rows: ArrayLike, handle: Handle, weights: ArrayLike | None = None) -
     call = Call.here("combine")
     if not isinstance(handle, Handle):
         raise TypeError(f"handle must come from dispatch; got {type(handle).__name__}.")
-    layout, plan = handle._layout, handle._exchange
+    layout, itinerary = handle._layout, handle._itinerary
     _check_axes(layout.axis_name)
     rows = _as_any_float("rows", rows, "capacity N", capacity=len(handle._order.row_slots))
     if weights is not None:
         weights = _as_any_float("weights", weights, "T k", T=layout.tokens, k=layout.top_k)
-        (weights,) = ep_exchange.send(plan, _summable(weights), layout=layout, call=call)
+        (weights,) = primitives.send(itinerary, _summable(weights), layout=layout, call=call)
     # Summing before the way back sends one row for each token and rank, and not one for each slot.
     sums = sum_slots(_summable(rows), handle._order, weights, call=call)
-    (y,) = ep_exchange.collect(plan, sums, layout=layout, call=call)
+    (y,) = primitives.collect(itinerary, sums, layout=layout, call=call)
     return y.astype(rows.dtype)
 
 

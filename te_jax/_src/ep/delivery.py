@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from te_jax._src.backends.ep_layout import Layout, Plan
-from te_jax._src.base import checks
-from te_jax._src.base.call import Call
-from te_jax._src.base.plan import ROUTING_NAME
-from te_jax._src.base.quantized import QuantizedRows
-from te_jax._src.primitives import ep_exchange, fp8
+from te_jax._src.core import checks
+from te_jax._src.core.arrays import ROUTING_NAME
+from te_jax._src.core.call import Call
+from te_jax._src.ep import primitives
+from te_jax._src.ep.layout import Itinerary, Layout
+from te_jax._src.formats.quantized import QuantizedRows
+from te_jax._src.formats.recipes import Format
 
 
 class Delivery(NamedTuple):
@@ -23,12 +24,12 @@ class Delivery(NamedTuple):
     """
 
     x: jax.Array  # [N, H]
-    quantized: QuantizedRows | None  # What travelled, if it was FP8; `x` is then its value
+    rounded: QuantizedRows | None  # What travelled, if it was rounded; `x` is then its value
     expert_ids: jax.Array  # [N, k], among this rank's experts; -1 in other ranks' slots
     weights: Any  # [N, k], or None if none were sent
     needed: jax.Array  # The slots routed to this rank
     dropped: jax.Array  # Those of them that stayed behind
-    plan: Plan
+    itinerary: Itinerary
     layout: Layout
 
 
@@ -52,6 +53,7 @@ def make_layout(
     return Layout(
         axis_name=axis_name,
         ranks=ranks,
+        mesh_size=jax.sharding.get_abstract_mesh().size,
         experts_per_rank=experts_per_rank(num_experts, ranks, axis_name),
         tokens=tokens,
         top_k=top_k,
@@ -66,46 +68,42 @@ def deliver(
     weights: jax.Array | None,
     layout: Layout,
     call: Call,
-    *,
-    as_fp8: bool = False,
+    wire: Format | None = None,
 ) -> Delivery:
     """Sends `x` [T, H] with its `expert_ids` and, if given, its `weights`, both [T, k]."""
-    planned = ep_exchange.plan(expert_ids, layout, call)
-    plan, slots, needed = checkpoint_name(planned, ROUTING_NAME)
-    send = functools.partial(ep_exchange.send, layout=layout, call=call)
+    planned = primitives.plan(expert_ids, layout, call)
+    itinerary, slots, needed = checkpoint_name(planned, ROUTING_NAME)
+    send = functools.partial(primitives.send, layout=layout, call=call)
     if weights is not None:
         # float32 holds every id exactly, so ids and weights can share one collective.
         slots = jnp.concatenate([slots.astype(weights.dtype), weights], axis=1)
 
-    quantized = None
-    if as_fp8:
-        rows = fp8.quantize_rows(x, call=call)
-        values, scales, slots = send(plan, rows.values, rows.scales.T, slots)
-        quantized = QuantizedRows(values, scales.T)
-        x = _as_if_sent(send, plan, x, dequantize_like(quantized, x))
+    rounded = None
+    if wire:
+        rows = wire.quantize_rows(jax.lax.stop_gradient(x), call=call)
+        values, scales, slots = send(itinerary, rows.values, rows.scales.T, slots)
+        rounded = QuantizedRows(values, scales.T)
+        x = _as_if_sent(send, itinerary, x, rounded.dequantize_like(x))
     else:
-        x, slots = send(plan, x, slots)
+        x, slots = send(itinerary, x, slots)
 
     ids, weights = (slots, None) if weights is None else jnp.split(slots, 2, axis=1)
-    ids = jnp.where(ep_exchange.arrived(plan, layout)[:, None], ids, -1).astype(jnp.int32)
+    ids = jnp.where(primitives.arrived(itinerary, layout)[:, None], ids, -1).astype(jnp.int32)
     ids -= jax.lax.axis_index(layout.axis_name) * layout.experts_per_rank
     ids = jnp.where((ids >= 0) & (ids < layout.experts_per_rank), ids, -1)
     dropped = jnp.maximum(needed - layout.max_slots, 0)
-    return Delivery(x, quantized, ids, weights, needed, dropped, plan, layout)
-
-
-def dequantize_like(rows: QuantizedRows, like: jax.Array) -> jax.Array:
-    """`rows` in the dtype and width of `like`."""
-    return rows.dequantize(like.dtype)[:, : like.shape[1]]
+    return Delivery(x, rounded, ids, weights, needed, dropped, itinerary, layout)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _as_if_sent(send: Callable[..., Any], plan: Plan, x: jax.Array, rows: jax.Array) -> jax.Array:
+def _as_if_sent(
+    send: Callable[..., Any], itinerary: Itinerary, x: jax.Array, rows: jax.Array
+) -> jax.Array:
     """`rows`, with the derivative of sending `x`: a gradient goes straight through rounding."""
     return rows
 
 
 @_as_if_sent.defjvp
 def _as_if_sent_jvp(send: Callable[..., Any], primals: Any, tangents: Any) -> tuple[Any, Any]:
-    plan, _, rows = primals
-    return rows, send(plan, tangents[1])[0]
+    itinerary, _, rows = primals
+    return rows, send(itinerary, tangents[1])[0]

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from te_jax._src.backends import ep_reference
-from te_jax._src.backends.choice import Choice
-from te_jax._src.backends.ep_kernels import Kernels
-from te_jax._src.backends.ep_layout import Layout, Plan
-from te_jax._src.base import versions
+from te_jax._src.core import versions
+from te_jax._src.core.choice import Choice
+from te_jax._src.ep import reference
+from te_jax._src.ep.ffi import Kernels
+from te_jax._src.ep.layout import Itinerary, Layout
 
 Arrays = Sequence[jax.Array]
 
@@ -26,9 +26,7 @@ class Exchange:
         # A caller's own `compute_on` has placed everything already.
         self._annotate = choice.stream == "collective" and not versions.current_compute_type()
         self._kernels: Any = (
-            ep_reference
-            if choice.backend == "reference"
-            else Kernels(choice.backend, self._annotate)
+            reference if choice.backend == "reference" else Kernels(choice.backend, self._annotate)
         )
 
     def plan(self, expert_ids: jax.Array, rank: jax.Array) -> Arrays:
@@ -39,15 +37,19 @@ class Exchange:
         loads = loads.reshape(self._layout.ranks, self._layout.ranks, 2)
         return self._kernels.plan(expert_ids, loads, rank, self._layout)
 
-    def send(self, plan: Plan, arrays: Arrays) -> Arrays:
+    def send(self, itinerary: Itinerary, arrays: Arrays) -> Arrays:
         """[T, W] each, to [receive_rows, W]. Rows outside the segments may hold anything."""
-        packed = [self._kernels.pack(x, plan.rows, self._layout.send_rows) for x in arrays]
-        return self._move(packed, plan.sent, plan.received, plan.sizes, self._layout.receive_rows)
+        packed = [self._kernels.pack(x, itinerary.rows, self._layout.send_rows) for x in arrays]
+        return self._move(
+            packed, itinerary.sent, itinerary.received, itinerary.sizes, self._layout.receive_rows
+        )
 
-    def collect(self, plan: Plan, arrays: Arrays) -> Arrays:
+    def collect(self, itinerary: Itinerary, arrays: Arrays) -> Arrays:
         """[receive_rows, W] each, to [T, W]: the sum of what every rank has for a token."""
-        packed = self._move(arrays, plan.received, plan.sent, plan.sizes, self._layout.send_rows)
-        return [self._unpack(x, plan.rows) for x in packed]
+        packed = self._move(
+            arrays, itinerary.received, itinerary.sent, itinerary.sizes, self._layout.send_rows
+        )
+        return [self._unpack(x, itinerary.rows) for x in packed]
 
     def _unpack(self, packed: jax.Array, rows: jax.Array) -> jax.Array:
         if packed.dtype.itemsize == 1:  # Floats of eight bits travel as they are, but sum wider.

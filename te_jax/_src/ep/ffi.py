@@ -1,4 +1,4 @@
-"""The `te_ep_*` FFI calls. ep_reference.py says in plain JAX what each computes."""
+"""The `te_ep_*` FFI calls. reference.py says in plain JAX what each computes."""
 
 import dataclasses
 from typing import Any
@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from te_jax._src.backends.ep_layout import Layout
-from te_jax._src.backends.native_gemm import or_empty
-from te_jax._src.base import versions
+from te_jax._src.core import native, versions
+from te_jax._src.core.native import or_empty
+from te_jax._src.ep.layout import Layout
 
 
 def plan_types(layout: Layout) -> list[jax.ShapeDtypeStruct]:
-    """The types of a `Plan`'s fields, of the kept ids and of the count of needed slots."""
+    """The types of an `Itinerary`'s fields, of the kept ids and of the count of needed slots."""
     slots, segments = (layout.tokens, layout.top_k), (3, layout.ranks)
     shapes = [slots, segments, segments, (layout.ranks, layout.ranks), slots, ()]
     return [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in shapes]
@@ -77,7 +77,7 @@ class Kernels:
     ) -> jax.Array:
         def thunk() -> jax.Array:
             target = f"te_ep_{name}_{self.backend}"
-            call = jax.ffi.ffi_call(target, result, input_output_aliases=aliases)
+            call = native.ffi_call(target, result, input_output_aliases=aliases)
             return call(*operands, **attributes)
 
         return versions.compute_on("gpu_stream:collective", thunk) if self.annotate else thunk()

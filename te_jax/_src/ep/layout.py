@@ -1,4 +1,4 @@
-"""The shapes of an exchange of tokens, and the plan that says where each row goes."""
+"""The shapes of an exchange of tokens, and the itinerary that says where each row goes."""
 
 import dataclasses
 from collections.abc import Hashable
@@ -15,6 +15,7 @@ class Layout:
     segment of the send buffer, in token order, and land as a segment of its receive buffer.
 
     Attributes:
+      mesh_size: The devices of the whole mesh.
       tokens: On each rank.
       capacity: The slots that a rank's experts have room for.
       drops: Whether slots past the capacity stay behind.
@@ -22,6 +23,7 @@ class Layout:
 
     axis_name: Hashable
     ranks: int
+    mesh_size: int = 1
     experts_per_rank: int
     tokens: int
     top_k: int
@@ -64,7 +66,7 @@ class Layout:
         return min(self.ranks * self.tokens, self.max_slots)
 
 
-class Plan(NamedTuple):
+class Itinerary(NamedTuple):
     """One rank's part in an exchange, for both directions. All are int32.
 
     Attributes:

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from te_jax._src.backends.ep_layout import Layout
+from te_jax._src.ep.layout import Layout
 
 
 def _owners(expert_ids: jax.Array, layout: Layout) -> jax.Array:
@@ -24,7 +24,7 @@ def count(expert_ids: jax.Array, layout: Layout) -> jax.Array:
 def plan(
     expert_ids: jax.Array, loads: jax.Array, rank: jax.Array, layout: Layout
 ) -> list[jax.Array]:
-    """From every rank's `count`: a `Plan`'s fields, the kept ids and the needed slots."""
+    """From every rank's `count`: an `Itinerary`'s fields, the kept ids and the needed slots."""
     tokens, slots = loads[..., 0], loads[..., 1]
     room = jnp.maximum(layout.max_slots - _sum_before(slots, 0), 0)
     sizes = jnp.minimum(tokens, room)

@@ -2,27 +2,26 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from te_jax._src.base import checks
+from te_jax._src.core import checks
+from te_jax._src.core.arrays import take
+from te_jax._src.core.derivatives import forbid_gradient
+from te_jax._src.formats.blocks import (
+    ALIGNMENT,
+    BLOCK,
+    num_blocks,
+    pad_halves,
+    pad_to,
+    spread,
+    unpad_halves,
+)
 
-FP8 = jnp.float8_e4m3fn
-BLOCK = 128
-ALIGNMENT = 16
-
-
-def check_quantization(quantization: Any) -> None:
-    if not (quantization is None or (isinstance(quantization, str) and quantization == "fp8")):
-        raise ValueError(f'quantization must be None or "fp8"; got {quantization!r}.')
-
-
-def check_quantizable(name: str, dtype: DTypeLike) -> None:
-    if dtype not in (jnp.bfloat16, jnp.float16, jnp.float32):
-        raise TypeError(f"With FP8, {name} must be bfloat16, float16 or float32; got {dtype}.")
+E4M3 = jnp.float8_e4m3fn
 
 
 def check_halves(columns: int, gated: bool) -> None:
@@ -42,46 +41,9 @@ def check_scales(values: Sequence[int], scales: Sequence[int], gated: bool) -> N
         )
 
 
-def num_blocks(size: int, gated: bool = False) -> int:
-    """How many scales cover `size` elements. A gate half and an up half each start a block."""
-    return 2 * num_blocks(size // 2) if gated else -(-size // BLOCK)
-
-
-def pad_to(array: jax.Array, multiple: int, axis: int = -1) -> jax.Array:
-    """Appends zeros along `axis`, up to a multiple of `multiple`."""
-    widths = [(0, 0, 0)] * array.ndim
-    widths[axis] = (0, -array.shape[axis] % multiple, 0)
-    return jax.lax.pad(array, jnp.zeros((), array.dtype), widths) if widths[axis][1] else array
-
-
-def pad_halves(array: jax.Array, axis: int) -> jax.Array:
-    """Pads the two halves of `axis` to whole blocks, after which they need no special care."""
-    if array.shape[axis] % (2 * BLOCK) == 0:
-        return array
-    return jnp.concatenate([pad_to(half, BLOCK, axis) for half in jnp.split(array, 2, axis)], axis)
-
-
-def unpad_halves(array: jax.Array, size: int, axis: int) -> jax.Array:
-    """The inverse of `pad_halves` for an axis that had `size` elements."""
-    if array.shape[axis] == size:
-        return array
-    halves = jnp.split(array, 2, axis)
-    return jnp.concatenate([jax.lax.slice_in_dim(h, 0, size // 2, axis=axis) for h in halves], axis)
-
-
 def _widen(values: jax.Array) -> jax.Array:
     # The barrier keeps XLA from cancelling this conversion against the one that rounded.
     return jax.lax.optimization_barrier(values).astype(jnp.float32)
-
-
-def _spread(scales: jax.Array, size: int, axis: int) -> jax.Array:
-    """One scale for each block -> one for each of `size` elements."""
-    axis %= scales.ndim
-    before, after = scales.shape[:axis], scales.shape[axis + 1 :]
-    blocks = (*before, scales.shape[axis], BLOCK, *after)
-    spread = jnp.broadcast_to(jnp.expand_dims(scales, axis + 1), blocks)
-    spread = spread.reshape(*before, scales.shape[axis] * BLOCK, *after)
-    return jax.lax.slice_in_dim(spread, 0, size, axis=axis)
 
 
 class QuantizedRows(NamedTuple):
@@ -90,10 +52,22 @@ class QuantizedRows(NamedTuple):
     values: jax.Array  # e4m3 [M, K padded with zeros to a multiple of 16]
     scales: jax.Array  # float32 [ceil(K / 128), M]
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
     def dequantize(self, dtype: DTypeLike) -> jax.Array:
         """[M, padded K]."""
-        scales = _spread(self.scales.T, self.values.shape[1], -1)
+        scales = spread(self.scales.T, self.values.shape[1], -1)
         return (_widen(self.values) * scales).astype(dtype)
+
+    def dequantize_like(self, like: jax.Array) -> jax.Array:
+        """In the dtype and width of `like`."""
+        return self.dequantize(like.dtype)[:, : like.shape[1]]
+
+    def take(self, index: jax.Array) -> "QuantizedRows":
+        """The rows at `index`, and zeros where that is out of range."""
+        return QuantizedRows(take(self.values, index), take(self.scales.T, index).T)
 
 
 @jax.tree_util.register_dataclass
@@ -103,7 +77,7 @@ class QuantizedWeights:
 
     Make them with `te_jax.quantize` or `from_blocks`. They are a pytree, and every leaf has the
     leading dimensions, so those can be sliced, stacked, scanned and sharded. The rest of the layout
-    is private. They have no gradient.
+    is private. Gradients pass through them, but differentiating them is an error.
     """
 
     _values: jax.Array  # e4m3 [..., N, K padded with zeros to a multiple of 16]
@@ -131,7 +105,7 @@ class QuantizedWeights:
           gated: Whether both are a gate's and an up projection's, concatenated along N.
         """
         values, scales = checks.as_array("values", values), checks.as_float("scales", scales)
-        if values.dtype != FP8:
+        if values.dtype != E4M3:
             raise TypeError(f"values must be float8_e4m3fn; got {values.dtype}.")
         if values.ndim < 2:
             raise ValueError(f"values must have shape [..., N, K]; got {list(values.shape)}.")
@@ -145,8 +119,8 @@ class QuantizedWeights:
 
     def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
         """The weights that these stand for: [..., K, N]."""
-        values, scales = ungated(self).to_blocks()
-        scales = _spread(_spread(scales, values.shape[-2], -2), self._k, -1)
+        values, scales = ungated(as_frozen("QuantizedWeights", self)).to_blocks()
+        scales = spread(spread(scales, values.shape[-2], -2), self._k, -1)
         weights = unpad_halves(_widen(values) * scales, self.shape[-1], -2)
         return weights.astype(dtype).mT
 
@@ -155,16 +129,48 @@ class QuantizedWeights:
         return f"QuantizedWeights({shape}, gated={self.gated})"
 
 
+def as_frozen(name: str, weights: QuantizedWeights) -> QuantizedWeights:
+    """A caller's weights, checked, since anyone can replace a pytree's leaves."""
+    weights = jax.tree.map(lambda leaf: checks.as_array(name, leaf), weights)
+    values, scales = weights._values, weights._scales
+    if values.dtype != E4M3 or scales.dtype != jnp.float32:
+        raise TypeError(
+            f"{name} must hold float8_e4m3fn values and float32 scales; got {values.dtype} and "
+            f"{scales.dtype}. When you cast a tree of parameters, leave its QuantizedWeights out, "
+            "as te_jax.trainable's mask does."
+        )
+    if values.ndim < 2 or values.shape[-1] != weights._k + -weights._k % ALIGNMENT:
+        raise ValueError(
+            f"{name} was quantised with K={weights._k}, which values of shape "
+            f"{list(values.shape)} do not fit. Only its leading dimensions can be sliced."
+        )
+    check_scales(values.shape, scales.shape, weights.gated)
+    forbid_gradient(
+        weights,
+        f"{name} is being differentiated, but QuantizedWeights have no gradient. To train them, "
+        "load the checkpoint with dtype=, such as load_moe(..., dtype=jnp.float32). To keep them "
+        "as they are, leave them out of what is differentiated, or pass them through "
+        "jax.lax.stop_gradient.",
+    )
+    return weights
+
+
 def ungated(weights: QuantizedWeights) -> QuantizedWeights:
     """The same weights with evenly spaced blocks: gated ones go through `pad_halves` along N."""
-    # Anyone can replace a pytree's leaves, and every product passes through here.
-    check_scales(weights._values.shape, weights._scales.shape, weights.gated)
     if not weights.gated:
         return weights
     return dataclasses.replace(weights, _values=pad_halves(weights._values, -2), gated=False)
 
 
-def transposed(weights: QuantizedWeights) -> QuantizedWeights:
-    """`ungated(weights)` with K and N exchanged. Blocks are square, so nothing is rounded anew."""
-    values, scales = ungated(weights).to_blocks()
-    return QuantizedWeights(pad_to(values.mT, ALIGNMENT), scales.mT, values.shape[-2], False)
+def transposed(*parts: QuantizedWeights) -> QuantizedWeights:
+    """`ungated` weights with K and N exchanged. Blocks are square, so nothing is rounded anew.
+
+    Two parts are a gate and an up projection, and come out as gated weights of the two would.
+    """
+    values, scales = zip(*(ungated(part).to_blocks() for part in parts), strict=True)
+    multiple = BLOCK if len(parts) > 1 else ALIGNMENT
+    joined = jnp.concatenate([pad_to(part.mT, multiple) for part in values], axis=-1)
+    k = joined.shape[-1] if len(parts) > 1 else values[0].shape[-2]
+    return QuantizedWeights(
+        joined, jnp.concatenate([part.mT for part in scales], axis=-1), k, False
+    )

@@ -6,25 +6,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.lax import DotAlgorithmPreset, Precision, PrecisionLike
+from jax.lax import PrecisionLike
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from te_jax._src.base import checks, versions
-from te_jax._src.base.call import Call
-from te_jax._src.base.quantized import QuantizedWeights, check_quantizable, check_quantization
-from te_jax._src.ops.fp8 import fp8_grouped_gemm
-from te_jax._src.primitives import grouped_gemm as primitives
-
-# The algorithms that keep no more of an operand than TF32 does.
-_WITHIN_TF32 = (
-    DotAlgorithmPreset.DEFAULT,
-    DotAlgorithmPreset.TF32_TF32_F32,
-    DotAlgorithmPreset.BF16_BF16_F32,
-    DotAlgorithmPreset.BF16_BF16_BF16,
-    DotAlgorithmPreset.F16_F16_F32,
-    DotAlgorithmPreset.F16_F16_F16,
-)
+from te_jax._src.core import checks, versions
+from te_jax._src.core.call import Call
+from te_jax._src.core.dtypes import wants_full_precision
+from te_jax._src.core.meshes import vary_alike
+from te_jax._src.formats.quantized import QuantizedWeights, as_frozen
+from te_jax._src.formats.recipes import check_quantization, recipe_for
+from te_jax._src.gemm import primitives, quantized
+from te_jax._src.gemm.primitives import Operands
 
 
 def grouped_gemm(
@@ -68,7 +61,9 @@ def grouped_gemm(
         raise TypeError(f"transpose_rhs must be a bool; got {transpose_rhs!r}.")
 
     lhs = checks.as_array("lhs", lhs)
-    rhs = rhs if isinstance(rhs, QuantizedWeights) else checks.as_array("rhs", rhs)
+    rhs = (
+        as_frozen("rhs", rhs) if isinstance(rhs, QuantizedWeights) else checks.as_array("rhs", rhs)
+    )
     m, k = checks.check_shape("lhs", lhs, "M K")
     checks.check_shape("rhs", rhs, "G N K" if transpose_rhs else "G K N", K=k)
     g, n = rhs.shape[0], rhs.shape[1 if transpose_rhs else 2]
@@ -82,21 +77,19 @@ def grouped_gemm(
         bias = checks.as_float("bias", bias)
         checks.check_shape("bias", bias, "G N", G=g, N=n)
     full_precision = wants_full_precision(precision)
+    # Before any cast, so that gradients are summed across devices in their arrays' own dtypes.
+    lhs, rhs, bias, sizes, offset = vary_alike(lhs, rhs, bias, sizes, offset)
     params: dict[str, Any] = {
         "call": call,
         "transpose_rhs": bool(transpose_rhs),
         "out_spec": _checked_spec(out_sharding),
     }
 
-    if quantization or isinstance(rhs, QuantizedWeights):
-        for name, dtype in {
-            "lhs": lhs.dtype,
-            "rhs": like_rhs.dtype,
-            "the result": result_dtype,
-        }.items():
-            check_quantizable(name, dtype)
-        bias = None if bias is None else bias.astype(result_dtype)
-        return fp8_grouped_gemm(lhs, rhs, sizes, offset, bias, out_dtype=result_dtype, **params)
+    recipe = recipe_for(quantization, {"lhs": lhs, "rhs": rhs})
+    if recipe.weights:
+        recipe.weights.check_dtype("the result", result_dtype)
+        operands = Operands(lhs, rhs, sizes, offset, bias)
+        return quantized.differentiable_product(operands, recipe, out_dtype=result_dtype, **params)
 
     return primitives.product(
         lhs.astype(operand_dtype),
@@ -108,16 +101,6 @@ def grouped_gemm(
         full_precision=full_precision,
         **params,
     ).astype(result_dtype)
-
-
-def wants_full_precision(precision: PrecisionLike) -> bool:
-    """Whether JAX's own dot would avoid TF32. None defers to `jax.default_matmul_precision`."""
-    canonical = versions.canonicalize_precision(precision)
-    if isinstance(canonical, tuple):
-        return Precision.HIGHEST in canonical
-    if canonical == DotAlgorithmPreset.F64_F64_F64:
-        raise ValueError("precision F64_F64_F64 is not supported; pass float64 operands instead.")
-    return canonical is not None and canonical not in _WITHIN_TF32
 
 
 def promote(lhs: Any, rhs: Any, preferred: DTypeLike | None) -> tuple[np.dtype, np.dtype, np.dtype]:
@@ -145,43 +128,40 @@ def _checked_groups(
     call: Call, group_sizes: ArrayLike, group_offset: ArrayLike | None, m: int, g: int
 ) -> tuple[jax.Array, jax.Array | None]:
     sizes = checks.as_int32("group_sizes", group_sizes)
-    find_fault = functools.partial(_find_fault, rows=m, count=g)
     if group_offset is None:
         checks.check_shape("group_sizes", sizes, "G", G=g)
-        return checks.check_values(call, find_fault, sizes), None
-
     (total,) = checks.check_shape("group_sizes", sizes, "groups")
     checks.check_limit("groups in group_sizes", total, checks.MAX_GROUPS)
+    sizes = checks.check_values(call, functools.partial(_find_bad_size, m), sizes)
+    if group_offset is None:
+        return sizes, None
+
     if total < g:
         raise ValueError(f"group_sizes must cover at least rhs's {g} groups; got {total}.")
     offset = checks.as_int32("group_offset", group_offset)
     if offset.shape not in ((), (1,)):
         raise ValueError(f"group_offset must have shape [] or [1]; got {list(offset.shape)}.")
-    is_static = isinstance(group_offset, (int, np.integer))
-    if is_static and (fault := _find_bad_offset(group_offset, total, g)):
-        raise ValueError(f"{fault}.")
-    offset = offset.reshape(1)
-    return checks.check_values(call, find_fault, sizes, offset), offset
+    find_fault = functools.partial(_find_bad_offset, total, g)
+    return sizes, checks.check_values(call, find_fault, offset.reshape(1))
 
 
-def _find_bad_offset(offset: Any, total: int, count: int) -> str | None:
-    if 0 <= offset <= total - count:
+def _find_bad_offset(total: int, count: int, offset: np.ndarray) -> str | None:
+    if 0 <= offset.item() <= total - count:
         return None
     return (
         f"group_offset must be from 0 to {total - count}, as rhs holds {count} of {total} groups; "
-        f"got {offset}"
+        f"got {offset.item()}"
     )
 
 
-def _find_fault(
-    sizes: np.ndarray, offset: np.ndarray | None = None, *, rows: int, count: int
-) -> str | None:
+def _find_bad_size(rows: int, sizes: np.ndarray) -> str | None:
     if (sizes < 0).any():
         group = np.argmax(sizes < 0)
         return f"group_sizes[{group}] is negative: {sizes[group]}"
-    if (total := sizes.sum(dtype=np.int64)) > rows:
+    total = sizes.sum(dtype=np.int64)
+    if not jax.export.is_symbolic_dim(rows) and total > rows:
         return f"group_sizes add up to {total}, but lhs has {rows} rows"
-    return None if offset is None else _find_bad_offset(offset.item(), len(sizes), count)
+    return None
 
 
 def _checked_spec(out_sharding: NamedSharding | PartitionSpec | None) -> PartitionSpec | None:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from te_jax._src.backends import groups
+from te_jax._src.gemm import groups
 
 
 class _Tiles(NamedTuple):

@@ -4,11 +4,8 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-# For policies such as jax.checkpoint_policies.save_only_these_names.
-ROUTING_NAME = "te_jax_routing"
-PREACTIVATION_NAME = "te_jax_preactivation"
+from te_jax._src.core.arrays import take
 
 
 @jax.tree_util.register_dataclass
@@ -20,6 +17,20 @@ class Plan:
     row_slots: jax.Array  # [R] int32: token * k + slot
     slot_rows: jax.Array  # [T, k] int32
 
+    @property
+    def used(self) -> jax.Array:
+        """[R]: whether a row belongs to a group."""
+        return self.row_slots >= 0
+
+    @property
+    def row_tokens(self) -> jax.Array:
+        """[R]: each row's token, or -1."""
+        return self.row_slots // self.slot_rows.shape[1]
+
+    def of_rows(self, per_slot: jax.Array) -> jax.Array:
+        """[R]: each row's entry of `per_slot` [T, k], or zero."""
+        return take(per_slot.ravel(), self.row_slots)
+
     def window(self, start: jax.Array | int, rows: int) -> "Plan":
         """The plan for rows [start, start + rows) alone; `start` may be traced."""
         ends = jnp.cumsum(self.group_sizes, dtype=jnp.int32) - start
@@ -29,6 +40,7 @@ class Plan:
         inside = (shifted >= 0) & (shifted < rows)
         return Plan(
             sizes.astype(jnp.int32),
-            lax.dynamic_slice_in_dim(padded, start, rows),
+            # XLA would fuse a slice with the kernel that reads it, and capture neither in a graph.
+            padded[start + jnp.arange(rows, dtype=jnp.int32)],
             jnp.where(inside, shifted, -1).astype(jnp.int32),
         )

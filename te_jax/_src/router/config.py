@@ -1,22 +1,20 @@
-"""The description of a router, and the sums from which its losses follow."""
+"""The description of a router."""
 
 import dataclasses
-import math
-import numbers
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
-import jax
+import numpy as np
 
-from te_jax._src.base.checks import MAX_TOP_K
+from te_jax._src.core.checks import MAX_TOP_K, as_bool, as_number, check_integer
+from te_jax._src.router.scores import SCORES
 
 
-def check_integer(name: str, value: Any, least: int, most: int | None = None) -> None:
-    """Raises unless `value` is a static integer in [least, most]."""
-    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
-        raise TypeError(f"{name} must be a static integer; got {value!r}.")
-    if int(value) < least or (most is not None and int(value) > most):
-        needed = f"at least {least}" if most is None else f"between {least} and {most:,}"
-        raise ValueError(f"{name} must be {needed}; got {value}.")
+class _NotGiven:
+    def __repr__(self) -> str:
+        return "<True, unless top_k is 1>"
+
+
+_NOT_GIVEN: Any = _NotGiven()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -24,9 +22,10 @@ class RouterConfig:
     """How logits become each token's experts and weights.
 
     Attributes:
-        top_k: Experts a token.
-        score: How logits become scores.
-        normalize: Whether a token's chosen scores are divided by their sum.
+        top_k: Experts per token.
+        score: How logits become scores: "softmax", "sigmoid" or "sqrtsoftplus".
+        normalize: Whether a token's chosen scores are divided by their sum. By default they
+          are, but with `top_k=1` it must be given.
         scale: Multiplies the weights, after normalising.
         num_groups: Splits the experts into this many consecutive groups.
         top_groups: A token chooses its experts from this many of its best groups.
@@ -34,8 +33,8 @@ class RouterConfig:
     """
 
     top_k: int = 8
-    score: Literal["softmax", "sigmoid"] = "softmax"
-    normalize: bool = True
+    score: str = "softmax"
+    normalize: bool = _NOT_GIVEN
     scale: float = 1.0
     num_groups: int = 1
     top_groups: int = 1
@@ -46,10 +45,21 @@ class RouterConfig:
         check_integer("num_groups", self.num_groups, 1)
         check_integer("top_groups", self.top_groups, 1, self.num_groups)
         check_integer("top_per_group", self.top_per_group, 1)
-        if self.score not in ("softmax", "sigmoid"):
-            raise ValueError(f"score must be 'softmax' or 'sigmoid'; got {self.score!r}.")
-        if not math.isfinite(self.scale) or self.scale == 0:
-            raise ValueError(f"scale must be finite and not zero; got {self.scale}.")
+        if self.score not in list(SCORES):
+            raise ValueError(f"score must be one of {', '.join(SCORES)}; got {self.score!r}.")
+        if self.normalize is _NOT_GIVEN and self.top_k == 1:
+            raise ValueError(
+                "With top_k=1, give normalize. With normalize=False the weight is the chosen "
+                "expert's score, through which the router learns. With normalize=True every weight "
+                "is the same, so the layer's output gives the router no gradient."
+            )
+        scale = as_number("scale", self.scale)
+        limits = np.finfo(np.float32)
+        if not float(limits.tiny) <= abs(scale) <= float(limits.max):
+            raise ValueError(f"scale must be finite and not zero in float32; got {scale}.")
+        # Plain Python values keep the configuration hashable.
+        object.__setattr__(self, "scale", scale)
+        object.__setattr__(self, "normalize", as_bool("normalize", self.normalize))
 
     @property
     def limits_groups(self) -> bool:
@@ -75,11 +85,3 @@ def check_router(router: RouterConfig, num_experts: int) -> None:
         raise ValueError(
             f"top_per_group is {router.top_per_group}, but a group holds {group_size} experts."
         )
-
-
-class RouterSums(NamedTuple):
-    """Sums over real tokens. Unlike the losses, they add up across devices."""
-
-    counts: jax.Array  # [E] int32
-    probabilities: jax.Array  # [E] float32: scores, normalised over the experts
-    squared_lse: jax.Array  # [] float32: the squared log-sum-exp of the logits

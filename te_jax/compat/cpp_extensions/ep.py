@@ -4,6 +4,7 @@ Arrays are global. Those that a rank receives have a leading axis of one entry a
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,8 +12,9 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec
 
-from te_jax._src.base.checks import as_float, as_int32, check_shape
-from te_jax._src.base.router import check_integer
+from te_jax._src.core import checks
+from te_jax._src.core.call import Call
+from te_jax._src.core.checks import check_integer
 from te_jax.compat import _alignment, _exchange
 from te_jax.compat._ranks import Ranks
 
@@ -50,9 +52,9 @@ class EpLayerConfig:
     dispatch_output_per_expert_alignment: int = 0
 
     def __post_init__(self) -> None:
-        check_integer("top_k", self.top_k, 1)
+        check_integer("top_k", self.top_k, 1, checks.MAX_TOP_K)
         alignment = self.dispatch_output_per_expert_alignment
-        check_integer("dispatch_output_per_expert_alignment", alignment, 0)
+        check_integer("dispatch_output_per_expert_alignment", alignment, 0, checks.MAX_ROWS)
 
 
 # Part of the jit cache key, so a new bootstrap needs no cache to be cleared.
@@ -74,8 +76,8 @@ def _describe(cfg: EpLayerConfig, capacity: int) -> _exchange.Exchange:
         raise ValueError(
             f"The ep axis has {ranks.ep_size} ranks, but ep_bootstrap saw {config.ep_size}."
         )
-    alignment = max(cfg.dispatch_output_per_expert_alignment, 1)
-    return _exchange.Exchange(ranks, config.num_experts, cfg.top_k, alignment, capacity)
+    alignment = max(int(cfg.dispatch_output_per_expert_alignment), 1)
+    return _exchange.Exchange(ranks, config.num_experts, int(cfg.top_k), alignment, int(capacity))
 
 
 def _check_handle(handle_mem: jax.Array, tokens: int, exchange: _exchange.Exchange) -> None:
@@ -96,13 +98,19 @@ def ep_prepare(cfg: EpLayerConfig, topk_idx: jax.Array) -> tuple[jax.Array, jax.
       total_recv_tokens [ranks,1]: the rows that each rank would need to drop nothing.
       handle_mem: opaque bytes for `ep_dispatch_fwd` and `ep_combine_fwd`.
     """
-    exchange = _describe(cfg, get_ep_config().recv_capacity_per_rank)
-    topk_idx = as_int32("topk_idx", topk_idx)
-    exchange.ranks.tokens_per_rank("topk_idx", topk_idx)
+    call, config = Call.here("ep_prepare"), get_ep_config()
+    exchange = _describe(cfg, config.recv_capacity_per_rank)
+    topk_idx = checks.as_int32("topk_idx", topk_idx)
+    tokens = exchange.ranks.tokens_per_rank("topk_idx", topk_idx) * config.ep_size
     if topk_idx.shape[-1] != cfg.top_k:
         raise ValueError(
             f"topk_idx must have shape [..., {cfg.top_k}]; got {list(topk_idx.shape)}."
         )
+    most_rows = tokens * exchange.top_k + config.num_local_experts * (exchange.alignment - 1)
+    checks.check_limit("rows on a rank, with their padding,", most_rows, checks.MAX_ROWS)
+    find_bad_id = functools.partial(checks.find_bad_id, "topk_idx", config.num_experts)
+    with exchange.ranks.as_current():  # Every rank must raise, or the others would wait for it.
+        topk_idx = checks.check_values(call, find_bad_id, topk_idx)
     return _exchange.prepare(topk_idx, exchange)
 
 
@@ -126,7 +134,9 @@ def ep_dispatch_fwd(
             f"recv_capacity_per_rank is {recv_capacity_per_rank}, but ep_bootstrap was given "
             f"{config.recv_capacity_per_rank}; they must be equal."
         )
-    tokens, topk_weights = as_float("tokens", tokens), as_float("topk_weights", topk_weights)
+    topk_idx = checks.as_int32("topk_idx", topk_idx)
+    tokens = checks.as_float("tokens", tokens)
+    topk_weights = checks.as_float("topk_weights", topk_weights)
     ranks = exchange.ranks
     tokens_per_rank = ranks.tokens_per_rank("tokens", tokens)
     _check_handle(handle_mem, tokens_per_rank * ranks.count, exchange)
@@ -136,7 +146,10 @@ def ep_dispatch_fwd(
             f"got {list(topk_weights.shape)}."
         )
     worst_case = _alignment.worst_case_rows(
-        tokens_per_rank * ranks.ep_size, cfg.top_k, config.num_local_experts, exchange.alignment
+        tokens_per_rank * ranks.ep_size,
+        exchange.top_k,
+        config.num_local_experts,
+        exchange.alignment,
     )
     if not config.drop_on_overflow and recv_capacity_per_rank < worst_case:
         handle_mem = _exchange.refuse_overflow(handle_mem, exchange)
@@ -156,7 +169,8 @@ def ep_combine_fwd(
     """
     exchange = _describe(cfg, get_ep_config().recv_capacity_per_rank)
     ranks = exchange.ranks
-    check_shape(
+    expert_out = checks.as_array("expert_out", expert_out)
+    checks.check_shape(
         "expert_out", expert_out, "ranks capacity H", ranks=ranks.count, capacity=exchange.capacity
     )
     leading = num_local_tokens if isinstance(num_local_tokens, tuple) else (int(num_local_tokens),)

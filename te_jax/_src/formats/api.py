@@ -1,0 +1,32 @@
+"""`quantize`: rounds weights once, for serving."""
+
+from jax.typing import ArrayLike
+
+from te_jax._src.core import checks
+from te_jax._src.core.call import Call
+from te_jax._src.core.derivatives import forbid_gradient
+from te_jax._src.formats.quantized import QuantizedWeights, check_halves
+from te_jax._src.formats.recipes import FP8
+
+
+def quantize(w: ArrayLike, *, gated: bool = False) -> QuantizedWeights:
+    """Rounds weights to FP8 once, for use in place of `rhs`, `wi` or `wo`.
+
+    Args:
+      w: [..., K, N] of bfloat16, float16 or float32.
+      gated: Whether N is a gate half and an up half, as in a gated `wi`. They are then scaled
+        separately, as in checkpoints.
+    """
+    w = checks.as_array("w", w)
+    FP8.check_dtype("w", w.dtype)
+    if w.ndim < 2:
+        raise ValueError(f"w must have shape [..., K, N]; got {list(w.shape)}.")
+    gated = checks.as_bool("gated", gated)
+    check_halves(w.shape[-1], gated)
+    forbid_gradient(
+        w,
+        "quantize's w is being differentiated, but QuantizedWeights have no gradient. To train in "
+        'FP8, pass the weights themselves with quantization="fp8". To keep them as they are, pass '
+        "w through jax.lax.stop_gradient.",
+    )
+    return FP8.quantize_weights(w, gated=gated, call=Call.here("quantize"))

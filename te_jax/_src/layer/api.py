@@ -1,0 +1,219 @@
+"""`moe`, the whole layer, and `experts`, its part after the router."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from te_jax._src.core import checks
+from te_jax._src.core.call import Call
+from te_jax._src.core.dtypes import wants_full_precision
+from te_jax._src.experts.activations import Activation, BuiltIn, Own, resolve
+from te_jax._src.experts.params import ExpertParams, as_expert_params, expert_size, named_matrices
+from te_jax._src.experts.spec import ExpertsSpec
+from te_jax._src.formats.recipes import recipe_for
+from te_jax._src.layer.config import MoEConfig, check_config
+from te_jax._src.layer.parallel import ExpertParallel, check_parallel
+from te_jax._src.layer.params import MoEParams, as_moe_params
+from te_jax._src.layer.routed import routed_experts
+from te_jax._src.layer.sharding import Inputs, LayerSpec, Outputs, on_each_device
+from te_jax._src.layer.shared import shared_expert
+from te_jax._src.layer.shares import in_shares, on_first
+from te_jax._src.layer.stats import MoEStats, RoutingRecord
+from te_jax._src.router.api import route_checked
+from te_jax._src.router.config import RouterConfig
+from te_jax._src.router.dense import add_bias, exact_product
+from te_jax._src.router.primitives import Operands
+from te_jax._src.router.reference import without_masked
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _MoESpec(LayerSpec):
+    router: RouterConfig
+    balance_per_sequence: bool
+    return_routing: bool
+
+
+def moe(
+    x: ArrayLike,
+    params: MoEParams,
+    config: MoEConfig,
+    *,
+    mask: ArrayLike | None = None,
+    parallel: ExpertParallel | None = None,
+    expert_ids: ArrayLike | None = None,
+    return_routing: bool = False,
+) -> tuple[jax.Array, MoEStats]:
+    """A Mixture-of-Experts layer.
+
+    Args:
+      x: [..., H].
+      params: As `init_moe` makes them. The experts' are cast to `x`'s dtype.
+      config: The layer's shape and behaviour.
+      mask: Boolean of shape `x.shape[:-1]`, True for real tokens. The others give zero output and
+        gradient, whatever they hold.
+      parallel: Spreads the experts over the current mesh. Without it, every device of a mesh runs
+        all experts on its share of the tokens.
+      expert_ids: [..., k] integers that replace the router's choice, as in `route`. The router
+        still weighs them, and gets its gradient.
+      return_routing: Whether `stats.routing` has each token's ids, weights and logits.
+
+    Returns:
+      The output, of `x`'s shape and dtype, and the statistics.
+    """
+    call = Call.here("moe")
+    check_config(config)
+    check_parallel(parallel)
+    x = checks.as_float("x", x)
+    if x.shape[-1:] != (config.hidden_size,):
+        raise ValueError(
+            f"x must have shape [..., H] with H={config.hidden_size}; got {list(x.shape)}."
+        )
+    tokens, top_k = x.shape[:-1], config.router.top_k
+    checks.check_limit("slots (tokens times top_k)", math.prod(tokens) * top_k, checks.MAX_ROWS)
+    activation, held = resolve(config.activation, config.expert_size)
+    params = as_moe_params(params, config, activation.is_gated)
+    if expert_ids is not None:
+        expert_ids = checks.as_expert_ids(expert_ids, tokens, config.num_experts, call, top_k)
+    spec = _MoESpec(
+        experts=_experts_spec(
+            call, x, params.experts, activation, config.weight_input, config.quantization
+        ),
+        num_experts=config.num_experts,
+        parallel=parallel,
+        router=config.router,
+        balance_per_sequence=config.balance_per_sequence,
+        return_routing=checks.as_bool("return_routing", return_routing),
+    )
+    per_token = checks.as_mask(mask, tokens), expert_ids
+    others = dataclasses.replace(params, experts=None, shared=None)  # type: ignore[arg-type]
+    y, routing, stats = on_each_device(
+        _moe, spec, Inputs(x, per_token, params.experts, held, params.shared, others)
+    )
+    return y, dataclasses.replace(stats, routing=routing)
+
+
+def _moe(spec: _MoESpec, inputs: Inputs) -> Outputs:
+    (mask, given_ids), params, call = inputs.per_token, inputs.others, spec.experts.call
+    leading, placement = inputs.x.shape[:-1], spec.placement
+    # The dense products' weight gradients would turn a masked NaN times zero into NaN.
+    x = _as_rows(without_masked(inputs.x, mask))
+
+    with jax.named_scope("router"):
+        logits = add_bias(exact_product(x, params.router, call), params.router_bias)
+        logits = logits.astype(jnp.float32).reshape(*leading, spec.num_experts)
+        operands = Operands(logits, params.selection_bias, mask, given_ids)
+        routing = route_checked(
+            operands,
+            spec.router,
+            call,
+            placement.by_dimension,
+            per_sequence=spec.balance_per_sequence,
+        )
+    ids, weights = routing.expert_ids, routing.weights
+
+    def both_kinds(x: jax.Array, ids: jax.Array, weights: jax.Array, real: Any) -> Any:
+        with jax.named_scope("experts"):
+            y, dropped = routed_experts(spec, inputs, x, ids, weights)
+        if inputs.shared is not None:
+            with jax.named_scope("shared_expert"):
+                holding = spec.experts.holding(inputs.activation)
+                term = shared_expert(x, real, inputs.shared, params.shared_gate, holding)
+                y += on_first(placement.replicas, term)
+        return y, dropped
+
+    real = None if mask is None else mask.ravel()
+    if real is None and placement.uneven:
+        real = jnp.ones_like(x[:, 0], bool)
+    y, dropped = in_shares(placement, both_kinds, x, _as_rows(ids), _as_rows(weights), real)
+
+    record = (
+        RoutingRecord(ids, weights, without_masked(logits, mask)) if spec.return_routing else None
+    )
+    stats = MoEStats(routing.balance_loss, routing.z_loss, routing.counts, dropped)
+    return Outputs(y.reshape(inputs.x.shape), record, stats)
+
+
+def experts(
+    x: ArrayLike,
+    expert_ids: ArrayLike,
+    weights: ArrayLike,
+    experts: ExpertParams,
+    *,
+    activation: Activation = "swiglu",
+    weight_input: bool = False,
+    quantization: str | None = None,
+    parallel: ExpertParallel | None = None,
+) -> jax.Array:
+    """Computes `y[t] = sum over j of weights[t, j] * expert(x[t])`, for expert `expert_ids[t, j]`.
+
+    An expert is `activation(x @ wi + bi) @ wo + bo`. For the backward pass only the inputs, the
+    sort and the pre-activations are kept.
+
+    Args:
+      x: [..., H].
+      expert_ids: [..., k] integers. An id outside [0, E) marks an unused slot.
+      weights: [..., k].
+      experts: Their parameters, which are cast to `x`'s dtype.
+      activation: "swiglu", "geglu", "clamped_swiglu" or a `SwiGLU` (gated); "gelu", "relu" or
+        "squared_relu"; or a function of each row, [R, W] -> [R, F], which is not fused.
+      weight_input: Whether the weights scale an expert's input, as in Llama 4, and not its output.
+      quantization: "fp8" runs the forward products and the input gradients in block-scaled FP8.
+        `QuantizedWeights` for `wi` or `wo` imply it.
+      parallel: As in `moe`, but it may not drop slots.
+
+    Returns:
+      [..., H], of `x`'s dtype.
+    """
+    call = Call.here("experts")
+    check_parallel(parallel)
+    x = checks.as_float("x", x)
+    if x.ndim == 0:
+        raise ValueError("x must have shape [..., H]; got [].")
+    resolved, held = resolve(activation, expert_size("experts", experts, H=x.shape[-1]))
+    params = as_expert_params("experts", experts, resolved.is_gated, H=x.shape[-1])
+    num_experts = params.wo.shape[0]
+    ids = checks.as_expert_ids(expert_ids, x.shape[:-1], num_experts, call)
+    spec = LayerSpec(
+        experts=_experts_spec(call, x, params, resolved, weight_input, quantization),
+        num_experts=num_experts,
+        parallel=parallel,
+    )
+    if parallel and parallel.exchanges and parallel.overflow == "drop":
+        raise ValueError(
+            'experts refuses overflow="drop", since it could not report the slots that it dropped. '
+            'Use overflow="rounds", or moe with expert_ids=.'
+        )
+    per_token = ids, checks.as_routing_weights(weights, ids)
+    return on_each_device(_experts, spec, Inputs(x, per_token, params, held)).y
+
+
+def _experts(spec: LayerSpec, inputs: Inputs) -> Outputs:
+    rows = map(_as_rows, (inputs.x, *inputs.per_token))
+    y, _ = in_shares(spec.placement, functools.partial(routed_experts, spec, inputs), *rows)
+    return Outputs(y.reshape(inputs.x.shape))
+
+
+def _as_rows(array: jax.Array) -> jax.Array:
+    return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
+
+
+def _experts_spec(
+    call: Call,
+    x: jax.Array,
+    params: ExpertParams,
+    activation: BuiltIn | Own,
+    weight_input: Any,
+    quantization: Any,
+) -> ExpertsSpec:
+    return ExpertsSpec(
+        activation=activation,
+        call=call,
+        weight_input=checks.as_bool("weight_input", weight_input),
+        recipe=recipe_for(quantization, {"x": x, **named_matrices(params)}),
+        full_precision=wants_full_precision(None),
+    )

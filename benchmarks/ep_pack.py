@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import tables, timing
-from te_jax._src.backends.ep_kernels import Kernels
-from te_jax._src.backends.ep_layout import Layout
+from te_jax._src.ep.ffi import Kernels
+from te_jax._src.ep.layout import Layout
 
 EXPERTS = 256
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 
 import te_jax as te
 from benchmarks.gemm_cases import FORWARD, INPUT_GRAD, WEIGHT_GRAD, Case
-from te_jax._src.base.call import Call
-from te_jax._src.primitives import fp8
+from te_jax._src.core.call import Call
+from te_jax._src.formats import fp8
 
 # Rounding to bfloat16 gives about 0.002 in a typical row.
 _TOLERANCE = 0.02

@@ -13,8 +13,8 @@ import te_jax as te
 from benchmarks.gemm_cases import FORWARD, INPUT_GRAD, WEIGHT_GRAD
 from benchmarks.gemm_data import Operands
 from benchmarks.timing import Candidate
-from te_jax._src.base.call import Call
-from te_jax._src.primitives import fp8
+from te_jax._src.core.call import Call
+from te_jax._src.gemm import quantized
 
 Product = Callable[[str, Operands], Any]
 
@@ -71,7 +71,7 @@ def _te_jax(name: str, operands: Operands) -> jax.Array:
         return _by_autodiff(te.grouped_gemm)(name, operands)
     # The product alone: in a layer, quantising is part of the step before.
     x, w, dy, sizes = operands
-    return fp8.product(x, w, sizes, call=Call.here("grouped_gemm"), out_dtype=dy.dtype)
+    return quantized.product(x, w, sizes, call=Call.here("grouped_gemm"), out_dtype=dy.dtype)
 
 
 def _dense(name: str, operands: Operands) -> Any:

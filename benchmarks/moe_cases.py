@@ -85,6 +85,13 @@ def quantized(operands: Operands) -> Operands:
     return operands._replace(params=dataclasses.replace(operands.params, experts=experts))
 
 
+def separated(operands: Operands) -> Operands:
+    """The same with the gate and up projections as two arrays."""
+    experts = operands.params.experts
+    experts = dataclasses.replace(experts, wi=tuple(jnp.split(experts.wi, 2, axis=-1)))
+    return operands._replace(params=dataclasses.replace(operands.params, experts=experts))
+
+
 def make_balanced(case: Case, key: jax.Array) -> Balanced:
     rows = case.num_experts, case.tokens * case.top_k // case.num_experts
     widths = case.hidden_size, case.hidden_size, case.expert_size, 2 * case.expert_size
@@ -100,8 +107,13 @@ def dense(task: str, rows: Balanced, experts: te.ExpertParams) -> list[jax.Array
     return products
 
 
+def _moe(case: Case, x: jax.Array, params: te.MoEParams) -> tuple[jax.Array, te.MoEStats]:
+    config = dataclasses.replace(case.config, separate_gate=isinstance(params.experts.wi, tuple))
+    return te.moe(x, params, config)
+
+
 def _output(case: Case, x: jax.Array, params: te.MoEParams) -> jax.Array:
-    return te.moe(x, params, case.config)[0]
+    return _moe(case, x, params)[0]
 
 
 def _run(function: Callable[..., jax.Array], task: str, operands: Operands) -> list[Any]:
@@ -148,6 +160,6 @@ def decode(case: Case, steps: int, operands: Operands) -> tuple[jax.Array, jax.A
     """
     y, used = 0, []
     for x in jnp.split(operands.x, steps):
-        y, stats = te.moe(x + y, operands.params, case.config)
+        y, stats = _moe(case, x + y, operands.params)
         used.append(stats.counts)
     return y, jnp.count_nonzero(jnp.stack(used), axis=1)

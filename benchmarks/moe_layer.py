@@ -22,16 +22,18 @@ from benchmarks import moe_cases, moe_torch, tables, timing
 from benchmarks.moe_cases import CASES, FORWARD, TRAINING, Case
 from benchmarks.timing import Candidate
 
-SUITES = ("training", "decode", "scaling", "fp8")
+SUITES = ("training", "decode", "scaling", "fp8", "separate_gate")
 TASKS = (FORWARD, TRAINING)
+OURS_SEPARATE = "te_jax with a separate gate"
 DENSE, OURS, OURS_FP8, SONIC = "dense", "te_jax", "te_jax FP8", "SonicMoE"
+_DECODE = "decode"
 _MIB = 2**20
 _DECODE_TOKENS = (1, 64)
 _DECODE_STEPS = 16
 _SCALING = 10
 _PROFILED_CALLS = 5
 # About twice what the roundings add up to.
-_TOLERANCES = {OURS: 0.03, SONIC: 0.03, OURS_FP8: 0.12}
+_TOLERANCES = {OURS: 0.03, OURS_SEPARATE: 0.03, SONIC: 0.03, OURS_FP8: 0.12}
 
 
 def _head(title: str, *columns: str) -> str:
@@ -41,6 +43,12 @@ def _head(title: str, *columns: str) -> str:
 def _teraflops(case: Case, task: str, time: timing.Timing) -> str:
     rate = case.flops(task) / time.seconds / 1e12
     return f"{rate:.0f}" if rate >= 100 else f"{rate:.3g}"
+
+
+def _program(case: Case, task: str) -> Callable[[Any], Any]:
+    if task == _DECODE:
+        return lambda operands: moe_cases.decode(case, _DECODE_STEPS, operands)[0]
+    return functools.partial(moe_cases.layer, case, task)
 
 
 class Benchmark:
@@ -60,6 +68,9 @@ class Benchmark:
         case = self._args.shape or CASES["fine_7b"]
         return [case, dataclasses.replace(case, tokens=_SCALING * case.tokens)]
 
+    def _gate_tasks(self) -> list[tuple[Case, str]]:
+        return [(c, TRAINING) for c in self._cases] + [(c, _DECODE) for c in self._decode_cases()]
+
     def prepare(self) -> None:
         ours: dict[Any, jax.stages.Lowered] = {}
         others: dict[Any, jax.stages.Lowered] = {}
@@ -76,8 +87,7 @@ class Benchmark:
         def layer(case: Case, task: str) -> None:
             bound = functools.partial(moe_cases.expected_sample, case)
             lower(others, (case, "sample"), bound, operands(case))
-            bound = functools.partial(moe_cases.layer, case, task)
-            lower(ours, (case, task, OURS), bound, operands(case))
+            lower(ours, (case, task, OURS), _program(case, task), operands(case))
 
         for case in self._cases if "training" in self._args.suites else ():
             bound = functools.partial(moe_cases.make_balanced, case)
@@ -86,8 +96,8 @@ class Benchmark:
                 layer(case, task)
                 lower(others, (case, task, DENSE), functools.partial(moe_cases.dense, task), *dense)
         for case in self._decode_cases() if "decode" in self._args.suites else ():
+            lower(ours, (case, _DECODE, OURS), _program(case, _DECODE), operands(case))
             decode = functools.partial(moe_cases.decode, case, _DECODE_STEPS)
-            lower(ours, (case, "decode"), lambda inputs, f=decode: f(inputs)[0], operands(case))
             lower(others, (case, "used"), lambda inputs, f=decode: f(inputs)[1], operands(case))
         for case in self._scaling_cases() if "scaling" in self._args.suites else ():
             layer(case, TRAINING)
@@ -97,6 +107,12 @@ class Benchmark:
             lower(
                 ours, (case, OURS_FP8), functools.partial(moe_cases.layer, case, FORWARD), rounded
             )
+        for case, task in self._gate_tasks() if "separate_gate" in self._args.suites else ():
+            if task == TRAINING:
+                layer(case, task)
+            pair = lower(others, (case, "separated"), moe_cases.separated, operands(case))
+            for name, inputs in (OURS, operands(case)), (OURS_SEPARATE, pair):
+                lower(ours, (case, task, name), _program(case, task), inputs)
 
         options = dict(timing.CUBLAS_ONLY if self._args.cublas_router else {})
         if self._args.profile:
@@ -159,7 +175,7 @@ class Benchmark:
         for tokens, case in zip(_DECODE_TOKENS, self._decode_cases(), strict=True):
             operands = self._programs[case, "operands"](self._key)
             used = np.asarray(self._programs[case, "used"](operands)).mean()
-            candidate = Candidate(self._programs[case, "decode"], (operands,))
+            candidate = Candidate(self._programs[case, _DECODE, OURS], (operands,))
             seconds = self._measure({OURS: candidate})[OURS].seconds / _DECODE_STEPS
             rate = used * case.weights_per_expert * operands.x.dtype.itemsize / seconds / 1e12
             yield tables.row(
@@ -195,6 +211,24 @@ class Benchmark:
                 case.name, *rates, f"{times[OURS_FP8].speed_relative_to(times[OURS]):.2f}"
             )
             self._profile(f"{case.name}, FP8", fp8)
+
+    def separate_gate(self) -> Iterator[str]:
+        columns = "Case", "Tokens", "Task", "Joined", "Separate", "Speed of the separate"
+        yield _head("Microseconds a call, by the layout of wi", *columns)
+        for case, task in self._gate_tasks():
+            operands = self._programs[case, "operands"](self._key)
+            inputs = {OURS: operands, OURS_SEPARATE: self._programs[case, "separated"](operands)}
+            candidates = {
+                name: Candidate(self._programs[case, task, name], (given,))
+                for name, given in inputs.items()
+            }
+            if task == TRAINING:
+                self._checked(case, OURS_SEPARATE, candidates[OURS_SEPARATE], operands)
+            times, calls = self._measure(candidates), _DECODE_STEPS if task == _DECODE else 1
+            figures = (f"{times[name].seconds / calls * 1e6:.1f}" for name in inputs)
+            ratio = times[OURS_SEPARATE].speed_relative_to(times[OURS])
+            yield tables.row(case.name, case.tokens // calls, task, *figures, f"{ratio:.3f}")
+            self._profile(f"{case.name}, {task}, separate", candidates[OURS_SEPARATE], calls)
 
     def _profile(self, title: str, candidate: Candidate, layers: int = 1) -> None:
         if not self._args.profile:
@@ -244,7 +278,13 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--suites", nargs="+", choices=SUITES, default=SUITES)
-    add("--cases", nargs="+", choices=list(CASES), default=list(CASES), help="for training and fp8")
+    add(
+        "--cases",
+        nargs="+",
+        choices=list(CASES),
+        default=list(CASES),
+        help="all but decode's and scaling's",
+    )
     add("--shape", type=_shape, metavar="T,H,F,E,k", help="your own layer, in place of every case")
     add("--runs", type=int, default=3, help="a figure is the median of the runs")
     add("--rounds", type=int, default=9, help="turns that each candidate takes in a run")

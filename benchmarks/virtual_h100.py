@@ -5,10 +5,9 @@ It needs JAX's CUDA plugin and nvcc's packages, which are //third_party/pypi:gpu
 
 from typing import Any
 
-import jax
 from jax.experimental import topologies
 
-from te_jax._src.base import native
+from te_jax._src.core import native
 
 _SPEC = """
 gpu_device_info {
@@ -30,6 +29,10 @@ gpu_device_info {
   clock_rate_ghz: 1.98
   device_memory_size: 84942979072
   cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }
+  # Without these, XLA keeps custom calls, cuBLAS and conditionals out of CUDA graphs.
+  kernel_mode_driver_version: "580.159.4"
+  driver_version: "13.0.0"
+  runtime_version: "13.0.0"
 }
 platform_name: "CUDA"
 dnn_version_info { major: 9 minor: 12 }
@@ -44,7 +47,5 @@ def devices(count: int) -> list[Any]:
         platform="cuda", target_config=_SPEC, topology=topology
     )
     # Only now is there a CUDA plugin to register with.
-    for name, platform, capsule in native.library.handlers():
-        if platform == "CUDA":
-            jax.ffi.register_ffi_target(name, capsule, platform=platform)
+    native.register("CUDA")
     return description.devices

@@ -19,6 +19,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors
+from huggingface_hub.errors import LocalEntryNotFoundError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from matplotlib.figure import Figure
 from tokenizers import Tokenizer
@@ -31,6 +32,7 @@ MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROMPT = "In two sentences, what is a mixture-of-experts model?"
 # Attention's scores are held whole, so memory grows with the square of the length.
 MAX_LENGTH = 2048
+PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,10 +72,18 @@ class Step(NamedTuple):
 # Loading
 
 
-def download() -> Path:
-    return Path(
-        huggingface_hub.snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"])
-    )
+def download(*, weights: bool = True, revision: str | None = None) -> Path:
+    """Gives a folder that holds the files of one commit, and is named after it."""
+    patterns = ["*.json", "*.safetensors"] if weights else ["*.json"]
+    try:
+        folder = huggingface_hub.snapshot_download(
+            MODEL, revision=revision, allow_patterns=patterns
+        )
+    except Exception as error:  # Each of the Hub's HTTP clients has errors of its own.
+        # This one says "check your connection", whatever went wrong.
+        cause = (isinstance(error, LocalEntryNotFoundError) and error.__cause__) or error
+        sys.exit(f"generate: cannot download {MODEL}: {type(cause).__name__}: {str(cause).strip()}")
+    return Path(folder)
 
 
 def load_model(folder: Path, dtype: str, quantization: str | None = None) -> Granite:
@@ -101,24 +111,33 @@ def load_model(folder: Path, dtype: str, quantization: str | None = None) -> Gra
     return Granite(config, read("embed_tokens"), layers, read("norm"))
 
 
-def load_tokenizer(folder: Path) -> Any:
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+def load_tokenizer(folder: Path, *, control_tokens: bool = True) -> Any:
+    """Without `control_tokens`, it spells a marker such as <|end_of_role|> like any other text."""
+    description = json.loads((folder / "tokenizer.json").read_bytes())
+    if not control_tokens:
+        description["added_tokens"] = []
+    tokenizer = Tokenizer.from_str(json.dumps(description))
     # tokenizers 1.0 added this step, but transformers keeps many environments on 0.x.
     return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
 def encode_chat(folder: Path, tokenizer: Any, prompt: str) -> list[int]:
-    """Wraps the prompt in the model's own chat template."""
+    """Wraps the prompt in the model's own chat template, which alone may give control tokens."""
     source = json.loads((folder / "tokenizer_config.json").read_bytes())["chat_template"]
     template = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True).from_string(
         source
     )
-    chat = template.render(
-        messages=[{"role": "user", "content": prompt}],
+    placeholder = "\0"
+    before, after = template.render(
+        messages=[{"role": "user", "content": placeholder}],
         add_generation_prompt=True,
         strftime_now=time.strftime,
-    )
-    return tokenizer.encode(chat, add_special_tokens=False).ids
+    ).split(placeholder)
+    return [
+        *tokenizer.encode(before, add_special_tokens=False).ids,
+        *load_tokenizer(folder, control_tokens=False).encode(prompt, add_special_tokens=False).ids,
+        *tokenizer.encode(after, add_special_tokens=False).ids,
+    ]
 
 
 # The model
@@ -211,6 +230,19 @@ def generate(model: Granite, tokens: list[int], max_tokens: int) -> Iterator[Ste
 # The command line
 
 
+def check_picture(path: Path) -> None:
+    """Exits unless the picture can go to `path`, and would replace nothing but another PNG."""
+    try:
+        with path.open("r+b") as file:
+            if file.read(len(PNG_SIGNATURE)) not in (PNG_SIGNATURE, b""):
+                sys.exit(f"generate: will not replace {path}, which is not a PNG picture")
+    except FileNotFoundError:
+        if not os.access(path.resolve().parent, os.W_OK):
+            sys.exit(f"generate: cannot write {path}: its folder is missing or read-only")
+    except OSError as error:
+        sys.exit(f"generate: cannot write {path}: {error.strerror or error}")
+
+
 def save_picture(counts: np.ndarray, path: Path) -> None:
     figure = Figure(figsize=(8, 5), dpi=120, layout="constrained")
     axes = figure.subplots()
@@ -218,6 +250,7 @@ def save_picture(counts: np.ndarray, path: Path) -> None:
     image = axes.imshow(load, cmap="RdBu_r", vmin=0, vmax=2, aspect="auto")
     axes.set(title="Experts' load over the prompt and the answer", xlabel="expert", ylabel="layer")
     figure.colorbar(image, extend="max", label="tokens taken / an even share")
+    check_picture(path)  # Again, since the run took a while.
     figure.savefig(path, format="png")
 
 
@@ -230,8 +263,12 @@ def parse_arguments() -> argparse.Namespace:
     add("--quantization", choices=["fp8"], help="keep the experts in block-scaled FP8")
     add("--picture", type=Path, metavar="PNG", help="draw every layer's expert load there")
     arguments = parser.parse_args()
-    if arguments.max_tokens < 1:
-        parser.error(f"--max-tokens must be at least 1, not {arguments.max_tokens}")
+    if not 1 <= arguments.max_tokens < MAX_LENGTH:
+        parser.error(f"--max-tokens must be from 1 to {MAX_LENGTH - 1}, not {arguments.max_tokens}")
+    try:
+        arguments.prompt.encode()
+    except UnicodeEncodeError:
+        parser.error(f"--prompt is not valid {sys.getfilesystemencoding()} text")
     return arguments
 
 
@@ -240,13 +277,11 @@ def main() -> None:
     # `bazel run` starts in its own folder, but relative paths are the user's.
     os.chdir(os.environ.get("BUILD_WORKING_DIRECTORY", "."))
     picture = arguments.picture
-    if picture and (picture.is_dir() or not os.access(picture.parent, os.W_OK)):
-        sys.exit(f"generate: cannot write {picture}")
-    try:
-        folder = download()
-    except OSError as error:
-        sys.exit(f"generate: cannot download {MODEL}: {error}")
+    if picture:
+        check_picture(picture)
 
+    # The weights wait until the prompt is known to fit, and then come from the same commit.
+    folder = download(weights=False)
     tokenizer = load_tokenizer(folder)
     tokens = encode_chat(folder, tokenizer, arguments.prompt)
     if len(tokens) + arguments.max_tokens > MAX_LENGTH:
@@ -255,7 +290,7 @@ def main() -> None:
             f"exceed this example's limit of {MAX_LENGTH}"
         )
     dtype = arguments.dtype or ("bfloat16" if jax.default_backend() == "gpu" else "float32")
-    model = load_model(folder, dtype, arguments.quantization)
+    model = load_model(download(revision=folder.name), dtype, arguments.quantization)
 
     answer, counts, shown = [], [], 0
     start = time.perf_counter()

@@ -34,6 +34,7 @@ BALANCE_LOSS_WEIGHT = 0.01
 Z_LOSS_WEIGHT = 0.001
 SAMPLE_SIZE = 180
 SAMPLE_TEMPERATURE = 0.5
+PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 # On a GPU, tuning XLA's own kernels for the dense products takes longer than the training.
 COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
 
@@ -261,6 +262,19 @@ def print_sample(sample: np.ndarray) -> None:
     say("Sample", " ".join(printable.split()))
 
 
+def check_picture(path: Path) -> None:
+    """Exits unless the picture can go to `path`, and would replace nothing but another PNG."""
+    try:
+        with path.open("r+b") as file:
+            if file.read(len(PNG_SIGNATURE)) not in (PNG_SIGNATURE, b""):
+                sys.exit(f"train_moe: will not replace {path}, which is not a PNG picture")
+    except FileNotFoundError:
+        if not os.access(path.resolve().parent, os.W_OK):
+            sys.exit(f"train_moe: cannot write {path}: its folder is missing or read-only")
+    except OSError as error:
+        sys.exit(f"train_moe: cannot write {path}: {error.strerror or error}")
+
+
 def save_picture(history: History, path: Path) -> None:
     _, layers, experts = history.counts.shape
     figure = Figure(figsize=(11, 4.5), dpi=120, layout="constrained")
@@ -281,6 +295,7 @@ def save_picture(history: History, path: Path) -> None:
     rows[0].set(title="Experts' load")
     rows[-1].set(xlabel="step")
     right.colorbar(image, ax=rows, extend="max", label="tokens taken / an even share")
+    check_picture(path)  # Again, since the run took a while.
     figure.savefig(path, format="png")
 
 
@@ -306,12 +321,17 @@ def parse_arguments() -> argparse.Namespace:
 
 def read_text(path: Path | None, context: int) -> np.ndarray:
     try:
-        text = path.read_bytes() if path else "\n".join(topics.values()).encode()
+        if path is None:
+            text = np.frombuffer("\n".join(topics.values()).encode(), np.uint8)
+        elif path.is_file() and path.stat().st_size:
+            text = np.memmap(path, mode="r")  # It may be larger than memory.
+        else:  # A pipe cannot be mapped.
+            text = np.frombuffer(path.read_bytes(), np.uint8)
     except OSError as error:
         sys.exit(f"train_moe: cannot read {path}: {error.strerror}")
     if len(text) <= context:
         sys.exit(f"train_moe: {path} is too short: {len(text)} bytes, and {context + 1} are needed")
-    return np.frombuffer(text, np.uint8)
+    return text
 
 
 def expert_mesh(ranks: int, recipe: Recipe) -> jax.sharding.Mesh:
@@ -326,8 +346,10 @@ def main() -> None:
     arguments = parse_arguments()
     # `bazel run` starts in its own folder, but relative paths are the user's.
     os.chdir(os.environ.get("BUILD_WORKING_DIRECTORY", "."))
-    if arguments.picture.is_dir() or not os.access(arguments.picture.parent, os.W_OK):
-        sys.exit(f"train_moe: cannot write {arguments.picture}")
+    check_picture(arguments.picture)
+    with contextlib.suppress(OSError):  # One of the two does not exist.
+        if arguments.text and arguments.picture.samefile(arguments.text):
+            sys.exit(f"train_moe: will not replace {arguments.picture}, which is the text to learn")
 
     ranks = arguments.expert_parallel
     if ranks:  # Without GPUs, the CPU stands in for that many devices.

@@ -8,8 +8,8 @@ import pytest
 jax.config.update("jax_num_cpu_devices", 8)
 
 import te_jax as te  # noqa: E402
-from te_jax._src.backends.choice import local_gpu  # noqa: E402
-from te_jax._src.base import native  # noqa: E402
+from te_jax._src.core import native  # noqa: E402
+from te_jax._src.core.choice import local_gpu  # noqa: E402
 from tests.support import GPU_BACKENDS  # noqa: E402
 
 

@@ -26,6 +26,7 @@ def pytest_tests(name, srcs, deps = [], data = [], all_versions = [], tags = [],
             main = "//tests:run_pytest.py",
             args = ["$(rootpath %s)" % source],
             data = data,
+            timeout = "long",  # Compiling is slow while two tests share two cores.
             tags = tags + (["all_versions"] if source in all_versions else []),
             deps = depset(deps + ["//tests:harness"]).to_list(),
             **kwargs

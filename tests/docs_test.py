@@ -8,7 +8,7 @@ import pytest
 from tests.support import run_python
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 _BLOCK = re.compile(
     r"^(?P<skip> *<!-- not run: .+ -->\n)?(?P<indent> *)```python\n(?P<code>(?s:.*?))^ *```$",

@@ -6,6 +6,7 @@ share one GPU and talk through NCCL, which checks results and says nothing of sp
 
 import argparse
 import functools
+import importlib.metadata
 import sys
 
 from tests.ep import launcher
@@ -44,9 +45,9 @@ def rank_environment(transport, rank):
     }
     if transport == "ragged":
         environment["TE_JAX_EP_TRANSPORT"] = "ragged"
-        environment["XLA_FLAGS"] += (
-            " --xla_gpu_allow_ragged_all_to_all_nccl_send_recv_fallback=true"
-        )
+        if not importlib.metadata.version("jax").startswith("0.10."):  # It aborts on this flag.
+            flag = "--xla_gpu_allow_ragged_all_to_all_nccl_send_recv_fallback=true"
+            environment["XLA_FLAGS"] += f" {flag}"
     return environment
 
 
@@ -67,8 +68,6 @@ def run_rank(rank, coordinator, transport, only):
         local_device_ids=[0],
         cluster_detection_method="deactivate",
         coordinator_bind_address=coordinator,
-        # As hosts of their own, the ranks must get the padded transport with no option or flag.
-        partition_index=rank if transport == "padded" else None,
     )
     assert jax.default_backend() == ("gpu" if transport else "cpu")
     assert jax.device_count() == jax.process_count() == RANKS

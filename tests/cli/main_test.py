@@ -13,6 +13,7 @@ def test_it_describes_the_installation_and_checks_a_step():
     assert result.returncode == 0, result.stderr
     for line in [
         r"jax +0\.\d+",
+        r"driver +(none|for CUDA|the NVIDIA driver is too old)",
         r"sm_margin +3",
         r"v2 +no: V2 is not available: the platform is cpu",
         r"cpu +yes",

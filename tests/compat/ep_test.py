@@ -10,11 +10,14 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, Mesh
 
+import te_jax as te
 from te_jax.compat.cpp_extensions.ep import get_ep_config
 from te_jax.compat.ep import EpLayerConfig, ep_bootstrap, ep_combine, ep_dispatch, ep_finalize
 from te_jax.compat.moe import moe
 from te_jax.compat.router import fused_moe_aux_loss, fused_topk_with_score_function
 from te_jax.compat.sharding import MeshResource, global_shard_guard
+from tests.compat.modes import MODES, in_mode
+from tests.support import assert_close
 
 pytestmark = [
     pytest.mark.usefixtures("on_cpu"),
@@ -125,9 +128,29 @@ def test_misuse_names_the_cause():
             (lambda: ep_dispatch(EpLayerConfig(1), IDS, X, WEIGHTS, 24), r"\[\.\.\., 1\]"),
             (lambda: ep_dispatch(cfg, IDS, X[:, :3], WEIGHTS, 24), "prepared for 24 tokens"),
             (lambda: ep_dispatch(cfg, IDS, X, WEIGHTS, 32), "ep_bootstrap was given 24"),
+            (lambda: ep_bootstrap(RANKS, 0, 2**26, TOKENS, 24, HIDDEN), "between 1 and 16,384"),
+            (lambda: ep_bootstrap(RANKS, 0, 4, TOKENS, 2**31, HIDDEN), "per_rank must be between"),
+            (lambda: EpLayerConfig(65), "top_k must be between 1 and 64"),
+            (lambda: ep_dispatch(EpLayerConfig(2, 2**30), IDS, X, WEIGHTS, 24), "their padding"),
         ]:
             with pytest.raises(ValueError, match=message):
                 jax.eval_shape(call)
+
+
+@pytest.mark.parametrize("style", ["with mesh", "auto", "explicit"])
+def test_bad_ids_are_refused_where_they_can_be_seen(style):
+    bad, message = IDS.copy(), r"topk_idx\[3, 1, 0\] is 4, but must be -1 or in \[0, 4\)"
+    bad[3, 1, 0] = EXPERTS
+
+    def dispatch(ids):
+        return ep_dispatch(EpLayerConfig(TOP_K), ids, X, WEIGHTS, 24)
+
+    with bootstrap(24, style):
+        for ids in bad, bad.tolist():
+            with pytest.raises(ValueError, match=message):
+                dispatch(ids)
+        with te.config.check_values(True), pytest.raises(jax.errors.JaxRuntimeError, match=message):
+            jax.block_until_ready(jax.jit(dispatch)(bad))
 
 
 MOE_SHAPES = [(HIDDEN, 4), (4, HIDDEN, 12), (4, 6, HIDDEN), (4, 6), (4, 6), (4, HIDDEN)]
@@ -177,6 +200,46 @@ def test_moe_drops_only_if_bootstrapped_to(style, drop):
     assert aux is None
     assert np.asarray(total).tolist() == [[256], [0], [256], [0]]
     assert np.asarray(y).any(axis=-1).sum() == (128 if drop else 256)
+
+
+@pytest.mark.parametrize("style", ["with mesh", "explicit"])
+def test_float32_parameters_get_float32_gradients_from_16_bit_tokens(style):
+    def loss(weights):
+        return compat_moe(X.astype(jnp.bfloat16), *weights)[0].astype(np.float32).sum()
+
+    with bootstrap(128, style):
+        gradients = jax.device_get(jax.jit(jax.grad(loss))(MOE_WEIGHTS))
+    for gradient in gradients:
+        assert (gradient != gradient.astype(jnp.bfloat16).astype(np.float32)).any()
+
+
+def test_a_small_aux_loss_trains_the_router_from_float16_tokens():
+    x = RNG.normal(size=(RANKS, 4096, HIDDEN)).astype(np.float16)
+    gate = MOE_WEIGHTS[0].astype(np.float16).astype(np.float32)
+
+    def loss(gate, x):
+        return compat_moe(x, gate, *MOE_WEIGHTS[1:3], aux_loss_coeff=1e-4)[1]
+
+    with bootstrap(128):
+        step = jax.jit(jax.grad(loss))
+        assert_close(step(gate, x), step(gate, x.astype(np.float32)), tolerance=0.02)
+
+
+# Under disable_jit, each operation of each rank is compiled alone, which takes minutes.
+@pytest.mark.parametrize("mode", [mode for mode in MODES if mode != "disable_jit"])
+def test_strict_and_debug_modes(mode):
+    def loss(x, weights):
+        y, aux, total = compat_moe(x, *weights, aux_loss_coeff=0.5)
+        exchanged, _ = round_trip(x, WEIGHTS, 2, 22)
+        return jnp.sum(y**2) + aux + exchanged, total
+
+    step = jax.jit(jax.grad(loss, (0, 1), has_aux=True))
+    with bootstrap(22, "auto"):
+        expected = jax.device_get(step(X, MOE_WEIGHTS))
+        with in_mode(mode):
+            actual = jax.device_get(step(X, MOE_WEIGHTS))
+    assert_close(actual[0], expected[0])
+    np.testing.assert_array_equal(actual[1], expected[1], strict=True)
 
 
 def test_moe_refuses_what_it_would_compute_differently():

@@ -1,12 +1,16 @@
 """compat's one-device functions, against NumPy."""
 
+import contextlib
 import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
 
+import te_jax as te
 from te_jax.compat import quantize
 from te_jax.compat.dense import grouped_dense
 from te_jax.compat.moe import get_moe_recv_capacity_per_rank
@@ -16,6 +20,7 @@ from te_jax.compat.router import (
     fused_moe_aux_loss,
     fused_topk_with_score_function,
 )
+from tests.compat.modes import MODES, in_mode
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
@@ -48,6 +53,11 @@ def test_grouped_dense_with_either_kernel_layout():
 def test_what_is_unsupported_says_what_to_use(arguments, advice):
     with pytest.raises(NotImplementedError, match=advice):
         grouped_dense(normal(2, 2), normal(1, 2, 2), np.array([2]), **arguments)
+
+
+def test_offsets_given_as_sizes_are_refused():
+    with pytest.raises(ValueError, match="add up to 20"):
+        grouped_dense(normal(8, 2), normal(4, 2, 2), [2, 4, 6, 8])
 
 
 def test_asking_for_a_quantizer_says_what_to_use():
@@ -133,11 +143,54 @@ def test_aux_scores_bitmap_and_loss():
     assert_close(loss, 10 * 0.3 / (2 * 5**2) * expected.sum(axis=0) @ np.arange(10))
 
 
+@pytest.mark.parametrize("shift", [-50, -100, -1000])
+def test_sigmoids_that_underflow_keep_their_ratios(shift):
+    logits = normal(16, 8) + np.float32(shift)
+    route = functools.partial(fused_topk_with_score_function, topk=2, score_function="sigmoid")
+    expected = softmax(np.float64(logits) - shift)
+    best = expected * (expected >= np.sort(expected)[:, -2:-1])
+    for aux, scores in (True, expected), (False, best / best.sum(axis=1, keepdims=True)):
+        actual, pullback = jax.vjp(lambda x, aux=aux: route(x, compute_aux_scores=aux)[0], logits)
+        np.testing.assert_allclose(actual, scores, rtol=1e-4)
+        dy = normal(16, 8, seed=1)
+        gradient = scores * (dy - (scores * dy).sum(axis=1, keepdims=True))
+        np.testing.assert_allclose(pullback(dy)[0], gradient, atol=1e-4)
+
+
+def test_groups_whose_scores_underflow_stay_open():
+    logits = np.float32([[-9, -9, -8, -8, 1, 2, 500, 400]])
+    _, chosen = fused_topk_with_score_function(logits, 4, num_groups=4, group_topk=2)
+    assert np.flatnonzero(chosen).tolist() == [4, 5, 6, 7]
+
+
+@pytest.mark.parametrize("nan", [np.nan, -np.nan])
+@pytest.mark.parametrize(
+    "arguments", [{}, {"use_pre_softmax": True}, {"score_function": "sigmoid"}]
+)
+def test_a_nan_logit_shows_in_its_token_alone(arguments, nan):
+    logits = np.float32([[nan, 1, 2, 3], [0, 1, 2, 3]])
+    probs, _ = fused_topk_with_score_function(logits, 2, num_groups=2, group_topk=1, **arguments)
+    assert np.isnan(probs).any(axis=1).tolist() == [True, False]
+
+
+def test_routing_needs_no_memory_for_every_slot_and_expert():
+    logits = jax.ShapeDtypeStruct((256, 1024), np.float32)
+    step = jax.grad(lambda x: jnp.sum(fused_topk_with_score_function(x, 64)[0] ** 2))
+    temporaries = jax.jit(step).lower(logits).compile().memory_analysis().temp_size_in_bytes
+    assert temporaries < 8 * 4 * logits.size
+
+
+def test_the_loss_of_many_float16_scores():
+    probs, counts = np.full((70_000, 2), 0.5, np.float16), np.full(2, 70_000)
+    np.testing.assert_allclose(fused_moe_aux_loss(probs, counts, 2, 1e-3), 1e-3, rtol=1e-3)
+
+
 def test_bad_routing_arguments():
     for arguments, message in [
         ({"score_function": "tanh"}, "score_function must be 'sigmoid' or 'softmax'"),
         ({"expert_bias": np.zeros(4)}, "expert_bias needs score_function='sigmoid'"),
         ({"group_topk": 1}, "positive num_groups"),
+        ({"num_groups": 3, "group_topk": 1}, "must divide the 4 experts"),
     ]:
         with pytest.raises(ValueError, match=message):
             fused_topk_with_score_function(normal(2, 4), 2, **arguments)
@@ -172,6 +225,100 @@ def test_token_dispatch_and_combine(align_size, tokens, sizes, pad_offsets):
     assert_close(y, x * weight)
     assert_close(dx, np.broadcast_to(weight, x.shape))
     assert_close(dprobs, x.sum(axis=1, keepdims=True) * routing_map)
+
+
+MARKS = np.tile([[1, 1, 0, 0], [0, 0, 1, 1]], (4, 1))  # Four for each expert.
+
+
+@pytest.mark.parametrize("align_size", [None, 4])
+def test_too_many_marks_are_refused_where_they_can_be_seen(align_size):
+    x, message = normal(8, 2), "routing_map has 16 marks, but num_out_tokens is 10"
+
+    def dispatch(x, marks):
+        return token_dispatch(x, marks, 10, align_size=align_size)
+
+    for marks in MARKS, MARKS.tolist(), jnp.asarray(MARKS):
+        with pytest.raises(ValueError, match=message):
+            dispatch(x, marks)
+    with pytest.raises(ValueError, match=message):
+        jax.jit(lambda x: dispatch(x, MARKS))(x)
+    with te.config.check_values(True), pytest.raises(jax.errors.JaxRuntimeError, match=message):
+        jax.block_until_ready(jax.jit(dispatch)(x, MARKS))
+
+
+@pytest.mark.parametrize(("align_size", "sizes"), [(None, [4, 4, 2, 0]), (3, [6, 6, 3, 0])])
+def test_traced_marks_that_do_not_fit_are_as_if_unmarked(align_size, sizes):
+    x, probs, kept = normal(8, 2), normal(8, 4), MARKS.copy()
+    kept[4:, 2] = kept[:, 3] = 0
+    dispatch = jax.jit(lambda marks: token_dispatch(x, marks, 10, probs, align_size))
+    rows, _, row_id_map, pad_offsets, counts = dispatched = dispatch(MARKS)
+    assert counts.tolist() == sizes
+    jax.tree.map(np.testing.assert_array_equal, dispatched, dispatch(kept))
+    y = token_combine(rows, row_id_map, pad_offsets=pad_offsets)
+    assert_close(y, x * kept.sum(axis=1, keepdims=True))
+
+
+def test_bad_permutation_arguments():
+    x = normal(8, 2)
+    rows, _, row_id_map, _, _ = jax.device_get(token_dispatch(x, MARKS, 16))
+    for call, message in [
+        (lambda: token_dispatch(x, MARKS, 2**31), "num_out_tokens must be between 1 and"),
+        (lambda: token_dispatch(x, MARKS, 16, align_size=np.int32(2**30)), "padding of align_size"),
+        (lambda: token_combine(rows[:10], row_id_map), "names row 15, but inp has 10 rows"),
+        (lambda: token_combine(rows, row_id_map[:, 1:]), r"shape \[T, 2E\+1\]"),
+        (lambda: token_combine(rows, row_id_map, None, [0, 0]), "pad_offsets must have shape"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+def layer(x, gate, kernel):
+    """Every function here, composed as a layer of 16 tokens, and its gradients."""
+
+    def loss(x, gate, kernel):
+        logits = x[..., :4] * gate
+        probs, marks = fused_topk_with_score_function(logits, 2, num_groups=2, group_topk=1)
+        scores, bitmap = fused_topk_with_score_function(
+            logits, 2, score_function="sigmoid", compute_aux_scores=True, routing_map_format=1
+        )
+        rows, row_probs, row_id_map, offsets, sizes = token_dispatch(x, marks, 32, probs, 4)
+        y = token_combine(grouped_dense(rows, kernel, sizes), row_id_map, probs, offsets)
+        aux = fused_moe_aux_loss(scores.sum(axis=1), sizes, 2, np.float64(0.1))
+        return jnp.sum(y**2) + aux, (y, aux, row_probs, bitmap)
+
+    return jax.grad(loss, (0, 1, 2), has_aux=True)(x, gate, kernel)
+
+
+LAYER = normal(4, 4, 8), normal(1, 1, 4, seed=1), normal(4, 8, 8, seed=2) / 4
+
+
+def assert_same(actual, expected):
+    close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-4, strict=True)
+    jax.tree.map(close, actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("spec", "style"),
+    [(P("a"), "eager"), (P("a", "b"), "jit"), (P(None, "a"), "jit with no mesh set")],
+    ids=str,
+)
+def test_tokens_split_over_explicit_axes(spec, style):
+    devices = jax.devices("cpu")[:4]
+    mesh = jax.make_mesh((2, 2), ("a", "b"), (AxisType.Explicit,) * 2, devices=devices)
+    split = jax.device_put(LAYER, tuple(NamedSharding(mesh, s) for s in (spec, P(), P())))
+    with contextlib.nullcontext() if "no mesh" in style else jax.set_mesh(mesh):
+        actual = jax.device_get((layer if style == "eager" else jax.jit(layer))(*split))
+    assert_same(actual, jax.jit(layer)(*LAYER))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_strict_and_debug_modes(mode):
+    with in_mode(mode):
+        # debug_nans looks at every step of an eager call, but only at the results of a jit.
+        actual = jax.device_get((layer if mode == "debug_nans" else jax.jit(layer))(*LAYER))
+        _, (y, *_) = jax.eval_shape(layer, *(array.astype(jnp.bfloat16) for array in LAYER))
+    assert_same(actual, jax.jit(layer)(*LAYER))
+    assert y.dtype == jnp.bfloat16
 
 
 @pytest.mark.parametrize(

@@ -1,17 +1,21 @@
 """Flag and State: contexts, `update`, environment variables and absl flags."""
 
 import concurrent.futures
+import copy
 import json
+import pickle
 
 import jax
 import pytest
 from absl import flags as absl_flags
+from absl.testing import flagsaver
 
 import te_jax as te
-from te_jax._src.base import flags
+from te_jax._src.core import flags
 from tests.support import run_python
 
 NVTE = "NVTE_JAX_ENFORCE_V2_GROUPED_GEMM"
+FLAGS = absl_flags.FLAGS
 
 
 @pytest.fixture
@@ -121,6 +125,90 @@ def test_misuse():
         te.config.update("enforce", True)
     with pytest.raises(TypeError, match=r"check_values\.value"):
         bool(te.config.check_values)
+
+
+@pytest.fixture(params=[te.config.bool_state, te.config.bool_flag])
+def option(request, declare):
+    """An option of each kind, which is off."""
+    return declare(request.param, False)
+
+
+def from_a_flagfile(path):
+    path.write_text("--te_jax_trial\n")
+    parser = absl_flags.FlagValues()  # Parsing FLAGS itself would outlast the test.
+    parser["te_jax_trial"] = FLAGS["te_jax_trial"]
+    parser(["program", f"--flagfile={path}"])
+
+
+@pytest.mark.parametrize(
+    "turn_on",
+    [
+        lambda _: setattr(FLAGS, "te_jax_trial", True),
+        lambda _: setattr(FLAGS["te_jax_trial"], "value", "on"),
+        lambda _: FLAGS["te_jax_trial"].parse("yes"),
+        lambda _: FLAGS.set_default("te_jax_trial", True),
+        lambda _: te.config.update("trial", True),
+        from_a_flagfile,
+    ],
+)
+def test_every_way_of_setting_is_seen_and_restored(turn_on, option, tmp_path):
+    read = jax.jit(lambda: option.value) if callable(option) else lambda: option.value
+    assert not read()
+    saved = flagsaver.save_flag_values()
+    saved["te_jax_trial"] = pickle.loads(pickle.dumps(saved["te_jax_trial"]))
+    turn_on(tmp_path / "flags")
+    assert (option.value, FLAGS["te_jax_trial"].value, read()) == (True, True, True)
+    flagsaver.restore_flag_values(saved)
+    assert (option.value, FLAGS["te_jax_trial"].value, read()) == (False, False, False)
+    te.config.update("trial", True)
+    assert FLAGS.te_jax_trial is True
+
+
+@pytest.mark.parametrize(
+    ("saver", "on", "off"), [(flagsaver.flagsaver, True, False), (flagsaver.as_parsed, "1", "0")]
+)
+def test_flagsaver_nests_and_decorates(saver, on, off, option):
+    te.config.update("trial", False)
+    with saver(te_jax_trial=on):
+        assert saver(te_jax_trial=off)(lambda: option.value)() is False
+        assert option.value is True
+    assert option.value is False
+
+
+def test_a_deep_copy_is_independent(option):
+    copied = copy.deepcopy(FLAGS)
+    copied.te_jax_trial = True
+    assert (copied["te_jax_trial"].value, option.value) == (True, False)
+
+
+def test_a_bad_assignment_changes_nothing(option):
+    with pytest.raises(absl_flags.IllegalFlagValueError, match="--te_jax_trial must be one of"):
+        FLAGS.te_jax_trial = "banana"
+    assert option.value is False
+
+
+@pytest.mark.parametrize(("environment", "unset"), [({}, 2), ({"TE_JAX_TRIAL": "1"}, 1)])
+def test_a_new_default_comes_last(environment, unset, declare):
+    state = declare(te.config.int_state, 0, maximum=9, environment=environment)
+    FLAGS.set_default("te_jax_trial", 2)
+    assert state.value == unset
+    te.config.update("trial", 3)
+    FLAGS.set_default("te_jax_trial", 2)
+    assert state.value == 3
+    FLAGS["te_jax_trial"].unparse()
+    assert state.value == unset
+
+
+def test_an_option_stays_off_if_it_cannot_be_prepared(declare):
+    def prepare():
+        raise RuntimeError("not today")
+
+    state = declare(te.config.bool_state, False)
+    state.when_on(prepare)
+    for turn_on in state, lambda on: te.config.update("trial", on), FLAGS["te_jax_trial"].parse:
+        with pytest.raises(RuntimeError, match="not today"):
+            turn_on(True)
+        assert (state.value, FLAGS["te_jax_trial"].value) == (False, False)
 
 
 PROGRAM = """

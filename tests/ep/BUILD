@@ -2,6 +2,7 @@ load("@rules_python//python:defs.bzl", "py_library")
 load("//tests:defs.bzl", "pytest_tests")
 
 COMPILED_FOR_H100S = [
+    "graphs_test.py",
     "memory_test.py",
     "stream_test.py",
 ]
@@ -26,13 +27,21 @@ pytest_tests(
         ["*_test.py"],
         exclude = COMPILED_FOR_H100S,
     ),
+    all_versions = [
+        "dispatch_test.py",
+        "fp8_test.py",
+        "moe_test.py",
+    ],
     deps = [":support"],
 )
 
 pytest_tests(
     name = "gpu_compiler",
     srcs = COMPILED_FOR_H100S,
-    all_versions = ["stream_test.py"],
+    all_versions = [
+        "graphs_test.py",
+        "stream_test.py",
+    ],
     env = {"JAX_PLATFORMS": "cpu"},
     deps = [
         ":support",

@@ -11,8 +11,8 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import te_jax as te
-from te_jax._src.backends import ep_select
-from te_jax._src.base.versions import compute_on
+from te_jax._src.core.versions import compute_on
+from te_jax._src.ep import transports as ep_select
 from tests.ep.layers import make_mesh
 from tests.support import assert_close, run_dirty
 

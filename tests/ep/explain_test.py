@@ -8,8 +8,8 @@ import pytest
 from jax.sharding import AxisType
 
 import te_jax as te
-from te_jax._src.backends import ep_select
-from te_jax._src.base import versions
+from te_jax._src.core import driver, versions
+from te_jax._src.ep import transports as ep_select
 from tests.ep.layers import CONFIG, Model, make_mesh
 
 pytestmark = pytest.mark.usefixtures("cuda_library")
@@ -45,46 +45,84 @@ def lower_on_cpu():
         return Model().step(te.ExpertParallel()).lower(*Model().inputs()).as_text()
 
 
-def test_nothing_is_annotated_with_the_option_off_or_without_the_feature(monkeypatch):
+def test_nothing_is_annotated_with_the_option_off():
     assert "_xla_stream_annotation" in lower_on_cpu()
     with te.config.stream_annotation(False):
         assert "_xla_stream_annotation" not in lower_on_cpu()
         assert {call.stream for call in explain("ep_")} == {"compute"}
-    monkeypatch.setattr(versions, "_COMPUTE_ON", "a_name_that_jax_lacks")
-    assert "_xla_stream_annotation" not in lower_on_cpu()
 
 
 H100 = "NVIDIA H100 80GB HBM3"
+FALLBACK = "--xla_gpu_allow_ragged_all_to_all_nccl_send_recv_fallback"
+
+
+@pytest.fixture
+def job(monkeypatch):
+    """Gives the job GPUs of one NVLink domain, shared out among its processes."""
+
+    def job(kind, count, processes, peers=True):
+        gpus = [
+            types.SimpleNamespace(device_kind=kind, slice_index=0, process_index=i % processes)
+            for i in range(count if kind else 0)
+        ]
+        monkeypatch.setattr(ep_select, "_all_gpus", lambda: gpus)
+        monkeypatch.setattr(jax, "process_count", lambda: processes)
+        monkeypatch.setattr(driver, "all_gpus_are_peers", lambda: peers)
+
+    return job
 
 
 @pytest.mark.parametrize(
-    ("kind", "domains", "ranks", "transport", "why"),
+    ("kind", "ranks", "processes", "peers", "transport", "why"),
     [
-        (None, 0, 8, "ragged", "a mesh of 8 fits in a host"),
-        (None, 0, 16, "padded", "a mesh of 16 is larger than a host"),
-        (H100, 1, 8, "ragged", "share one NVLink domain"),
-        (H100, 2, 16, "padded", "spans 2 NVLink domains"),
-        (H100, 1, 1, "padded", "there is one rank"),
-        ("NVIDIA A100-SXM4-80GB", 1, 8, "ragged", "share one NVLink domain"),
-        ("NVIDIA GB200", 1, 32, "ragged", "share one NVLink domain"),
-        ("NVIDIA GB200", 1, 64, "padded", "fails above 32 ranks"),
-        ("NVIDIA H100 PCIe", 1, 4, "padded", "may lack NVLink"),
-        ("NVIDIA H200 NVL", 1, 4, "padded", "may lack NVLink"),
-        ("NVIDIA L4", 1, 4, "padded", "may lack NVLink"),
+        (None, 8, 1, True, "ragged", "a mesh of 8 fits in a host of 8 GPUs with one process"),
+        (None, 16, 1, True, "padded", "a mesh of 16 is larger than a host"),
+        (None, 8, 2, True, "padded", "the job has 2 processes"),
+        (H100, 8, 1, True, "ragged", "one process has all the GPUs, with peer access"),
+        (H100, 8, 1, False, "padded", "lack peer access"),
+        (H100, 8, 8, True, "padded", "the job has 8 processes"),
+        (H100, 16, 2, True, "padded", "the job has 2 processes"),
+        (H100, 1, 1, True, "padded", "there is one rank"),
+        ("NVIDIA A100-SXM4-40GB", 8, 1, True, "ragged", "with peer access"),
+        ("NVIDIA A100-SXM4-40GB", 16, 1, True, "padded", "more than 8 ranks"),
+        ("NVIDIA GB200", 8, 2, True, "padded", "the job has 2 processes"),
+        ("NVIDIA H100 PCIe", 4, 1, True, "padded", "may lack NVLink"),
+        ("NVIDIA H200 NVL", 4, 1, True, "padded", "may lack NVLink"),
+        ("NVIDIA L4", 4, 1, True, "padded", "may lack NVLink"),
     ],
 )
-def test_auto_is_ragged_only_where_xla_can_run_it(
-    monkeypatch, kind, domains, ranks, transport, why
+def test_auto_is_ragged_only_where_xla_is_sure_to_run_it(
+    job, kind, ranks, processes, peers, transport, why
 ):
-    gpus = [
-        types.SimpleNamespace(device_kind=kind, slice_index=rank % domains)
-        for rank in range(ranks if kind else 0)
-    ]
-    monkeypatch.setattr(ep_select, "_all_gpus", lambda: gpus)
-    for call in explain("ep_send", ranks):
+    job(kind, ranks, processes, peers)
+    forward, backward = explain("ep_send", ranks)
+    for call in forward, backward:
         assert call.kernel == transport
         assert transport in call.reason
         assert why in call.reason
+
+
+@pytest.mark.parametrize(
+    ("processes", "peers", "version", "flags", "graph_safe", "ending"),
+    [
+        (1, True, (0, 10, 2), "", True, "says so"),
+        (8, True, (0, 10, 2), "", False, "waits for the host"),
+        (1, False, (0, 10, 2), "", False, "waits for the host"),
+        (8, True, (0, 11, 2), "", True, f"fails without {FALLBACK}"),
+        (8, True, (0, 11, 2), f"{FALLBACK}=false", True, f"fails without {FALLBACK}"),
+        (8, True, (0, 11, 2), f"{FALLBACK}=true", False, "waits for the host"),
+    ],
+)
+def test_forced_ragged_says_what_each_jax_does_beyond_one_process(
+    job, monkeypatch, processes, peers, version, flags, graph_safe, ending
+):
+    job(H100, 8, processes, peers)
+    monkeypatch.setattr(versions, "RAGGED_FALLS_BACK_UNASKED", version < (0, 11))
+    monkeypatch.setenv("XLA_FLAGS", flags)
+    with te.config.ep_transport("ragged"), te.config.stream_annotation(False):
+        call = explain("ep_send", 8)[0]
+    assert (call.kernel, call.graph_safe) == ("ragged", graph_safe)
+    assert call.reason.endswith(ending)
 
 
 def test_the_option_forces_a_transport_and_the_cpu_refuses_ragged():

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from te_jax._src.backends import ep_reference
-from te_jax._src.backends.ep_kernels import Kernels
-from te_jax._src.backends.ep_layout import Layout
+from te_jax._src.ep import reference as ep_reference
+from te_jax._src.ep.ffi import Kernels
+from te_jax._src.ep.layout import Layout
 from tests.support import assert_close
 
 pytestmark = pytest.mark.memcheck

@@ -88,15 +88,9 @@ class Model:
 
 def shardings(inputs, mesh, parallel):
     """How `moe` wants `Model.inputs`, so that it need move none of them."""
-    axis, fsdp = parallel.axis, parallel.fsdp_axes
-    experts = {"wi": P(axis, fsdp), "wo": P(axis, None, fsdp), "bi": P(axis), "bo": P(axis, fsdp)}
-
-    def sharding(path, _):
-        if len(path) == 1:
-            return jax.NamedSharding(mesh, P(parallel.token_axes))
-        return jax.NamedSharding(mesh, experts[path[3].name] if path[2].name == "experts" else P())
-
-    return jax.tree.map_with_path(sharding, inputs)
+    tokens = parallel.token_spec or P(parallel.token_axes)
+    specs = tokens, te.param_specs(inputs[1], parallel), tokens, tokens
+    return jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), specs)
 
 
 def place(array, sharding):

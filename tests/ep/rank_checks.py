@@ -81,6 +81,16 @@ def fsdp_and_chunks_on_2x2(exchange):
     assert max(map(np.prod, gathered)) <= 2 * 1.5 * local_wi
 
 
+def tensor_by_expert_on_2x2(exchange):
+    config = dataclasses.replace(
+        layers.CONFIG, separate_gate=True, use_expert_bias=True, shared_expert_size=32
+    )
+    model, mesh = Model(config, dtype="bfloat16"), make_mesh(ep=2, tp=2)
+    collectives = compare_with_one_device(model, mesh, te.ExpertParallel(tensor_axes="tp"))
+    assert set(collectives) == {exchange, "all-gather", "all-reduce"}
+    assert {dtype for op in collectives["all-gather"] for dtype, _ in op.arrays} == {"s32"}
+
+
 def remat_on_an_expert_axis_alone(exchange):
     model = Model(dtype="bfloat16", tokens=(96,))
     collectives = compare_with_one_device(
@@ -148,6 +158,7 @@ def tokens_as_fp8(_):
 CHECKS = (
     three_rounds_on_1x4,
     fsdp_and_chunks_on_2x2,
+    tensor_by_expert_on_2x2,
     remat_on_an_expert_axis_alone,
     everything_to_one_expert,
     tokens_as_fp8,

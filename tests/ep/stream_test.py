@@ -8,7 +8,8 @@ import pytest
 
 import te_jax as te
 from benchmarks import timing, virtual_h100
-from te_jax._src.base.versions import compute_on
+from te_jax._src.core import native
+from te_jax._src.core.versions import compute_on
 from tests.ep import hlo, layers
 
 pytest.importorskip("jax_plugins.xla_cuda13", reason="needs //third_party/pypi:gpu_compiler")
@@ -19,7 +20,7 @@ MODEL = layers.Model(
     dtype="bfloat16",
 )
 EVERYTHING = te.ExpertParallel(data_axes=("data",), fsdp_axes=("data",), chunks=2)
-KERNELS = {f"te_ep_{name}_v2" for name in ("count", "plan", "pack", "unpack")}
+KERNELS = {native.target(f"te_ep_{name}_v2") for name in ("count", "plan", "pack", "unpack")}
 
 
 @functools.cache

@@ -5,6 +5,8 @@ import os
 import re
 import subprocess
 import sys
+import tracemalloc
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -87,3 +89,41 @@ def test_a_bad_text_is_a_one_line_error(tmp_path, name, message):
 def test_any_bytes_are_text(tmp_path):
     (tmp_path / "any").write_bytes(bytes(range(256)))
     assert train_moe.read_text(tmp_path / "any", context=255).tolist() == list(range(256))
+
+
+def test_a_text_is_not_held_in_memory(tmp_path):
+    with (tmp_path / "large").open("wb") as file:
+        file.seek(2**28)
+        file.write(b"end")
+    tracemalloc.start()
+    text = train_moe.read_text(tmp_path / "large", context=64)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 2**20
+    assert (len(text), bytes(text[-3:])) == (2**28 + 3, b"end")
+
+
+def test_a_text_may_come_through_a_pipe():
+    reader, writer = os.pipe()
+    os.write(writer, b"piped")
+    os.close(writer)
+    assert bytes(train_moe.read_text(Path(f"/dev/fd/{reader}"), context=4)) == b"piped"
+    os.close(reader)
+
+
+@pytest.mark.parametrize("start", [b"Text", b"\x89PNG\r\n\x1a\n"])
+@pytest.mark.parametrize("picture", ["c.txt", "symbolic.png", "hard.png"])
+def test_the_picture_never_replaces_the_text(tmp_path, monkeypatch, capsys, picture, start):
+    text = tmp_path / "c.txt"
+    text.write_bytes(start * 100)
+    (tmp_path / "symbolic.png").symlink_to(text)
+    (tmp_path / "hard.png").hardlink_to(text)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("BUILD_WORKING_DIRECTORY", raising=False)
+    monkeypatch.setattr(
+        sys, "argv", ["train_moe", "--steps=1", "--text=c.txt", "--picture", picture]
+    )
+    with pytest.raises(SystemExit, match=f"will not replace {picture}"):
+        train_moe.main()
+    assert text.read_bytes() == start * 100
+    assert capsys.readouterr().out == ""

@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 
 import te_jax as te
-from te_jax._src.base.call import Call
-from te_jax._src.ops import expert_passes
+from te_jax._src.core.call import Call
+from te_jax._src.experts.passes import Batch, Gradients
+from te_jax._src.experts.prepared import prepare
+from te_jax._src.experts.spec import ExpertsSpec
 from tests.layer import oracle
 from tests.layer.cases import Case, backend_fixture, each, value_and_grads
 from tests.support import assert_close
@@ -27,6 +29,10 @@ fused_backend = backend_fixture("v2")
     llama4=Case(top_k=1, weight_input=True),
     weighted_input_and_bias=Case(weight_input=True, bias=True, dtype="float16"),
     ungated=Case(activation="gelu", bias=True, expert_size=264),
+    separate_gate=Case(separate_gate=True, bias=True),
+    separate_gate_and_weighted_input=Case(separate_gate=True, weight_input=True, dtype="float16"),
+    separate_odd_sizes=Case(separate_gate=True, hidden_size=43, expert_size=13, bias=True),
+    swiglu_with_parameters=Case(activation=te.SwiGLU(alpha=0.8, limit=5, up_bias=-0.5)),
     odd_sizes=Case(hidden_size=43, expert_size=13, bias=True),
 )
 def test_matches_float64(case, backend):
@@ -63,6 +69,9 @@ MANY_TILES = functools.partial(Case, tokens=3001, top_k=4, num_experts=12)
     gpt_oss=MANY_TILES(hidden_size=328, expert_size=328, activation="clamped_swiglu", bias=True),
     ungated=MANY_TILES(hidden_size=512, expert_size=512, activation="squared_relu"),
     llama4=MANY_TILES(hidden_size=256, expert_size=256, weight_input=True),
+    separate_gate=MANY_TILES(hidden_size=328, expert_size=648, separate_gate=True, bias=True),
+    separate_whole_tiles=MANY_TILES(hidden_size=512, expert_size=256, separate_gate=True),
+    separate_long_groups=MANY_TILES(tokens=9000, num_experts=3, separate_gate=True),
     decode=Case(tokens=64, top_k=8, num_experts=64, hidden_size=1024, expert_size=256),
 )
 def test_many_tiles(case, fused_backend):
@@ -105,7 +114,7 @@ def test_a_callers_activation_may_have_parameters_of_its_own(native_backend):
                 gate, up = jnp.split(pre, 2, axis=-1)
                 return gain * jax.nn.silu(gate) * up
 
-            return te.experts(x, ids, weights, params, activation=activation)
+            return te.experts(x, jnp.asarray(ids), weights, params, activation=activation)
 
         y, pull_back = jax.vjp(layer, x, weights, params, gain)
         return y, *pull_back(dy)
@@ -120,6 +129,17 @@ def test_a_callers_activation_may_have_parameters_of_its_own(native_backend):
 
 
 @pytest.mark.memcheck
+@each("separate_gate", joined=False, separate=True)
+def test_float32_parameters_get_gradients_that_were_never_rounded(separate_gate, backend):
+    case = Case(bias=True, separate_gate=separate_gate)
+    x, ids, weights, params, dy = case.operands()
+    actual = case.run(x, ids, weights, jax.tree.map(np.float32, params), dy)
+    assert_close(actual, oracle.experts(x, ids, weights, params, dy), "bfloat16")
+    for gradient in jax.tree.leaves(actual["dparams"]):
+        assert gradient.dtype == np.float32 and np.any(gradient != gradient.astype("bfloat16"))
+
+
+@pytest.mark.memcheck
 def test_passes_over_windows_of_the_rows_add_up_to_the_whole(backend):
     case = Case(dtype="float16", bias=True)
     operands = case.operands()
@@ -127,13 +147,14 @@ def test_passes_over_windows_of_the_rows_add_up_to_the_whole(backend):
     @jax.jit
     def in_rounds(x, ids, weights, params, dy, starts):
         plan = te.permute(x, ids, case.num_experts)[2]
-        spec = expert_passes.experts_spec("swiglu", False, Call.here("test"))
-        y = grads = None
+        spec = ExpertsSpec(activation=te.SwiGLU(), call=Call.here("test"))
+        params = prepare(params, x.dtype, spec)
+        y, grads = None, Gradients()
         for start in starts:
-            inputs = x, weights, params, plan.window(start, 250), spec
-            y, preactivation = expert_passes.experts_forward(*inputs, into=y)
-            grads = expert_passes.experts_backward(*inputs, preactivation, dy, into=grads)
-        return [y, *grads]
+            batch = Batch(x, weights, plan.window(start, 250), None)
+            y, preactivation = batch.forward(spec, params, keep=True, into=y)
+            grads = batch.backward(spec, params, preactivation, dy, into=grads)
+        return [y, grads.x, grads.weights, te.ExpertParams(*jax.tree.leaves(grads.params))]
 
     expected = list(oracle.experts(*operands).values())
     assert_close(in_rounds(*operands, np.int32([0, 250])), expected, case.dtype)

@@ -1,6 +1,7 @@
 """The NNX and Linen layers."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -16,36 +17,23 @@ from jax.sharding import PartitionSpec as P
 import te_jax as te
 import te_jax.linen
 import te_jax.nnx
+from tests.flax_layers.layers import (
+    APIS,
+    BIASED,
+    FULL,
+    MASK,
+    PLAIN,
+    RATE,
+    X,
+    as_linen,
+    assert_close,
+    by_name,
+    random_params,
+)
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
-RATE = 0.01
 LAYERS = 2
-PLAIN = te.MoEConfig(num_experts=4, hidden_size=8, expert_size=4, router=te.RouterConfig(top_k=2))
-BIASED = dataclasses.replace(
-    PLAIN, router=te.RouterConfig(top_k=2, score="sigmoid"), use_selection_bias=True
-)
-FULL = dataclasses.replace(
-    BIASED, use_expert_bias=True, use_router_bias=True, shared_expert_size=6, use_shared_gate=True
-)
-X = np.random.default_rng(0).normal(size=(4, 6, 8)).astype(np.float32)
-MASK = np.arange(24).reshape(4, 6) % 5 > 0
-
-
-def assert_close(actual, expected):
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), actual, expected)
-
-
-def random_params(config, *stack):
-    rng = np.random.default_rng(1)
-    shapes = jax.eval_shape(lambda: te.init_moe(jax.random.key(0), config))
-    return jax.tree.map(lambda s: rng.normal(0, 0.3, (*stack, *s.shape)).astype(s.dtype), shapes)
-
-
-def as_linen(layer):
-    """An NNX layer's state in the form of Linen's variables."""
-    params, state = map(nnx.to_pure_dict, nnx.state(layer, nnx.Param, te.nnx.RouterState))
-    return {"params": params, "router_state": state}
 
 
 def test_both_have_the_same_variables():
@@ -102,6 +90,8 @@ def test_params_must_fit_the_config():
         te.linen.MoE.variables_from(dataclasses.replace(params, experts=quantized))
     with pytest.raises(TypeError, match="needs rngs"):
         te.nnx.MoE(PLAIN)
+    with pytest.raises(TypeError, match="must be a MoEParams; got dict"):
+        te.nnx.MoE(PLAIN, params={})
 
 
 @pytest.fixture(scope="module")
@@ -197,3 +187,38 @@ def test_orbax_carries_an_nnx_layer_to_nnx_and_to_linen(tmp_path):
     expected = te.linen.MoE.variables_from(random_params(FULL))
     jax.tree.map(np.testing.assert_array_equal, as_linen(fresh), expected)
     jax.tree.map(np.testing.assert_array_equal, variables, expected)
+
+
+@pytest.mark.parametrize(
+    "mode",
+    [
+        functools.partial(jax.numpy_rank_promotion, "raise"),
+        functools.partial(jax.numpy_dtype_promotion, "strict"),
+        functools.partial(jax.enable_x64, True),
+        functools.partial(jax.debug_nans, True),
+        functools.partial(jax.enable_checks, True),
+        jax.checking_leaks,
+        jax.disable_jit,
+    ],
+    ids=["rank", "dtype", "x64", "nans", "checks", "leaks", "eager"],
+)
+def test_strict_and_debug_modes(mode):
+    params = random_params(BIASED)
+    options = {"param_dtype": jnp.float32, "selection_bias_rate": RATE}
+
+    def run():
+        module = te.linen.MoE(BIASED, **options)
+        initial = [
+            module.init(jax.random.key(0), X),
+            as_linen(te.nnx.MoE(BIASED, rngs=nnx.Rngs(0))),
+        ]
+        steps = [api(BIASED, params, **options) for api in APIS]
+        return initial, [step(variables, X) for variables, step in steps]
+
+    with mode():
+        initial, results = jax.jit(run)()
+    y, stats = te.moe(X, params, BIASED)
+    bias = te.update_selection_bias(params.selection_bias, stats.counts, RATE)
+    for actual, variables in results:
+        assert_close((actual, by_name(variables)["selection_bias"]), (y, bias))
+    assert {leaf.dtype.name for leaf in jax.tree.leaves((initial, results))} == {"float32"}

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import te_jax as te
-from te_jax._src.base.call import Call
-from te_jax._src.base.plan import Plan
-from te_jax._src.base.quantized import QuantizedRows
-from te_jax._src.primitives import fp8
+from te_jax._src.core.call import Call
+from te_jax._src.formats import fp8
+from te_jax._src.formats.quantized import QuantizedRows
+from te_jax._src.permute.plan import Plan
 from tests.support import run_dirty
 
 pytestmark = [

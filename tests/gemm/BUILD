@@ -20,5 +20,8 @@ pytest_tests(
         "sharding_test.py",
         "transforms_test.py",
     ],
-    deps = [":cases"],
+    deps = [
+        ":cases",
+        "//tests/layer:cases",
+    ],
 )

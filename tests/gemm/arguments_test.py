@@ -106,8 +106,8 @@ def test_mixed_dtypes_give_right_values_and_gradients_of_each_operands_dtype(a, 
 
 @pytest.mark.parametrize("sizes", [[1, 2**32 + 1, 3], np.array([1, 2**63, 0], np.uint64)])
 def test_host_integers_do_not_wrap_without_x64(sizes):
-    expected = answers(X, W, None, np.ones((6, 4)), [1, 5, 0])["y"]
-    assert_exact(te.grouped_gemm(X, W, sizes), expected)
+    with pytest.raises(ValueError, match=r"group_sizes add up to \d{10}, but lhs has 6 rows"):
+        te.grouped_gemm(X, W, sizes)
 
 
 @pytest.mark.parametrize("offset", [1, np.int64(1), [1], np.uint8([1])], ids=repr)
@@ -130,7 +130,7 @@ def loss(x, sizes, offset):
     ],
 )
 def test_check_values_reports_bad_values(sizes, offset, fault, function):
-    args = X, np.int32(sizes), np.int32([offset])
+    args = X, jnp.array(sizes), jnp.array([offset])
     assert np.isfinite(function(*args)).all()
     good = X, SIZES, np.int32([0])
     unchecked = function(*good)

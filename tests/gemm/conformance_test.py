@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import te_jax as te
-from te_jax._src.base.call import Call
-from te_jax._src.primitives import grouped_gemm as primitives
+from te_jax._src.core.call import Call
+from te_jax._src.gemm import primitives as primitives
 from tests.gemm.cases import (
     Case,
     answers,

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import te_jax as te
-from te_jax._src.base import versions
+from te_jax._src.core import versions
 from tests.gemm.cases import Case, assert_exact, value_and_grads
 from tests.support.cuda_graph import compile_for_graphs, launches
 

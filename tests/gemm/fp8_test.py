@@ -150,10 +150,9 @@ def test_weights_quantised_beforehand(gated, transpose_rhs, gemm_backend):
     @jax.jit
     def function(x, w, b, dy):
         weights = te.quantize(w, gated=gated)
-        results = value_and_grads(
-            x, weights, b, dy, np.int32(case.sizes), None, transpose_rhs=transpose_rhs
-        )
-        return results["y"], results["dx"], weights.dequantize()
+        options = {"bias": b, "transpose_rhs": transpose_rhs}
+        y, pull_back = jax.vjp(lambda x: te.grouped_gemm(x, weights, case.sizes, **options), x)
+        return y, *pull_back(dy), weights.dequantize()
 
     def by_halves(array, square=False):
         return np.concatenate([rounded(a, square) for a in np.split(array, 1 + gated, -1)], -1)
@@ -252,7 +251,7 @@ def test_explain_says_when_fp8_is_emulated(
         te.config.enforce_v2_grouped_gemm(platform == "cuda"),
     ):
         calls = te.explain(function, *args, platform=platform).calls
-        targets = re.findall(r"@(te_grouped_\w+)", lower_for(platform, function, *args))
+        targets = re.findall(r"@(te_grouped_\w+)_r\d+", lower_for(platform, function, *args))
     assert {call.backend for call in calls} == {expected}
     forward, backward = (call for call in calls if call.step == "grouped_gemm_fp8")
     assert (forward.is_backward, backward.is_backward) == (False, True)

@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from absl.testing import flagsaver
 
 import te_jax as te
-from te_jax._src.backends import choice
-from te_jax._src.base import native
+from te_jax._src.core import choice, native
 from tests.support import lower_for
 
 pytestmark = pytest.mark.usefixtures("on_cpu", "cuda_library")
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("on_cpu", "cuda_library")
 @pytest.fixture(autouse=True)
 def an_h100_and_no_history(monkeypatch):
     monkeypatch.setattr(choice, "local_gpu", lambda: None)
-    monkeypatch.setattr("te_jax._src.base.call._warned", set())
+    monkeypatch.setattr("te_jax._src.core.call._warned", set())
     jax.clear_caches()
 
 
@@ -47,7 +47,7 @@ def options(**values):
 
 
 def targets(text):
-    return re.findall(r"custom_call @(te_\w+)", text)
+    return re.findall(r"custom_call @(te_\w+)_r\d+\(", text)
 
 
 @pytest.mark.filterwarnings("ignore:te_jax.*falls back")
@@ -212,9 +212,9 @@ def test_v1_warns_once_for_each_call_site():
         assert re.search(r"selection_test.py:\d+ falls back to the v1 .*precision highest", message)
 
 
-def test_log_fallbacks_silences_it(monkeypatch):
-    monkeypatch.setattr(te.config.log_fallbacks, "_update", False)
-    assert fallback_warnings() == []
+def test_log_fallbacks_silences_it():
+    with flagsaver.flagsaver(te_jax_log_fallbacks=False):
+        assert fallback_warnings() == []
 
 
 def test_without_the_library_the_reference_runs_and_says_why(monkeypatch):

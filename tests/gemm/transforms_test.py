@@ -11,7 +11,7 @@ import pytest
 from jax.experimental.xla_metadata import set_xla_metadata
 
 import te_jax as te
-from te_jax._src.base import versions
+from te_jax._src.core import native, versions
 from tests.support import assert_close, lower_for
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
@@ -154,13 +154,13 @@ def test_export_for_several_platforms(cuda_library):
         disabled_checks=[
             *te.export_checks(),
             jax.export.DisabledSafetyCheck.custom_call(
-                "te_grouped_gemm_v2"
+                native.target("te_grouped_gemm_v2")
             ),  # For CPU-only builds.
         ],
     )
     with pytest.warns(RuntimeWarning, match="no kernels for the platform tpu"):
         exported = export(X, W, B)
-    targets = re.findall(r"@(te_\w+)", exported.mlir_module())
+    targets = re.findall(r"@(te_\w+)_r\d+", exported.mlir_module())
     assert sorted(targets) == ["te_grouped_gemm_cpu", "te_grouped_gemm_v2"]
     assert_close(exported.call(X, W, B), jax.jit(dense)(X, W, B))
 
@@ -208,7 +208,10 @@ def test_a_stream_reaches_the_custom_call(cuda_library):
 
 def test_device_host_never_gets_a_gpu_kernel(cuda_library):
     function = grad(loss(computed_on("device_host")))
-    assert all("_cpu(" in call for call in our_calls(lower_for("cpu", function, X, W, B)))
+    assert all(
+        f"{native.target('_cpu')}(" in call
+        for call in our_calls(lower_for("cpu", function, X, W, B))
+    )
     assert all(row.refused for row in te.explain(function, X, W, B, platform="cuda").calls)
     with pytest.raises(RuntimeError, match=r"transforms_test.py.*device_host.*CPU device"):
         lower_for("cuda", function, X, W, B)

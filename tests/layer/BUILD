@@ -8,6 +8,7 @@ py_library(
         "cases.py",
         "oracle.py",
     ],
+    visibility = ["//tests:__subpackages__"],
     deps = [
         "//te_jax",
         "//tests/support",
@@ -19,6 +20,8 @@ pytest_tests(
     name = "layer",
     srcs = glob(["*_test.py"]),
     all_versions = [
+        "batching_test.py",
+        "gradients_test.py",
         "selection_test.py",
         "transforms_test.py",
     ],
@@ -26,5 +29,6 @@ pytest_tests(
     deps = [
         ":cases",
         "//benchmarks:moe_layer_lib",
+        "//third_party/pypi:optax",
     ],
 )

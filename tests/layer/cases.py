@@ -56,16 +56,39 @@ def random_params(config, dtype="float32", seed=0):
     return jax.tree.map(lambda s: (0.3 * normal(*s.shape, seed=seed)).astype(dtype), shapes)
 
 
+def separated(experts):
+    """`experts` with a separate gate."""
+    wi, bi = (a if a is None else tuple(np.split(a, 2, axis=-1)) for a in (experts.wi, experts.bi))
+    return dataclasses.replace(experts, wi=wi, bi=bi)
+
+
+def joined(experts):
+    wi, bi = (
+        np.concatenate(a, -1) if isinstance(a, tuple) else a for a in (experts.wi, experts.bi)
+    )
+    return dataclasses.replace(experts, wi=wi, bi=bi)
+
+
 def loss_of(y, stats):
     """A loss that every output reaches."""
     return jnp.sum(jnp.square(y.astype(jnp.float32))) + stats.balance_loss + stats.z_loss
+
+
+def with_quantized_frozen(params):
+    def is_quantized(node):
+        return isinstance(node, te.QuantizedWeights)
+
+    def freeze(node):
+        return jax.lax.stop_gradient(node) if is_quantized(node) else node
+
+    return jax.tree.map(freeze, params, is_leaf=is_quantized)
 
 
 def step(x, params, config, mask=None):
     """The output, the statistics, and the gradients of x and the parameters."""
 
     def loss(x, params):
-        y, stats = te.moe(x, params, config, mask=mask)
+        y, stats = te.moe(x, with_quantized_frozen(params), config, mask=mask)
         return loss_of(y, stats), (y, stats)
 
     (dx, dparams), (y, stats) = jax.grad(loss, (0, 1), has_aux=True)(x, params)
@@ -89,7 +112,8 @@ class Case:
     hidden_size: int = 136
     expert_size: int = 72
     dtype: str = "bfloat16"
-    activation: str = "swiglu"
+    activation: str | te.SwiGLU = "swiglu"
+    separate_gate: bool = False
     weight_input: bool = False
     bias: bool = False
     quantization: str | None = None
@@ -109,14 +133,15 @@ class Case:
     def operands(self, ids=None):
         """(x, ids, weights, params, dy). Whatever the contract says is never used is NaN."""
         e, h, f = self.num_experts, self.hidden_size, self.expert_size
-        w = 2 * f if self.activation in oracle.GATED else f
+        w = 2 * f if oracle.is_gated(self.activation) else f
+        clamps = self.activation == "clamped_swiglu" or getattr(self.activation, "limit", None)
         # Large enough for about a tenth of the values to be clamped.
-        gain = 4 if self.activation == "clamped_swiglu" else 1
+        gain = 4 if clamps else 1
         arrays = [normal(e, h, w) * gain / max(h, 1) ** 0.5, normal(e, f, h) / max(f, 1) ** 0.5]
         arrays += [normal(e, w), normal(e, h, seed=1)] if self.bias else []
         params = te.ExpertParams(*(array.astype(self.dtype) for array in arrays))
         x, dy = (normal(self.tokens, h, dtype=self.dtype, seed=seed) for seed in (1, 2))
-        if self.activation == "clamped_swiglu":
+        if clamps:
             # The slope jumps at the limit, so the pre-activations are made exact in any rounding
             # order. Some then lie on the limit itself.
             x[:] = np.round(oracle.wide(x))
@@ -133,13 +158,17 @@ class Case:
             array[~np.isin(np.arange(e), ids)] = np.nan
         return x, ids, weights, params, dy
 
-    def run(self, x, ids, *rest):
+    def run(self, x, ids, weights, params, dy):
         """te_jax's results, computed into buffers that were full of NaN."""
         function = functools.partial(
             value_and_grads, quantization=self.quantization, **self.options
         )
         all_used = np.arange(ids.size, dtype=ids.dtype).reshape(ids.shape) % self.num_experts
-        return jax.device_get(run_dirty(function, x, ids, *rest, dirty_args=(x, all_used, *rest)))
+        rest = weights, separated(params) if self.separate_gate else params, dy
+        results = jax.device_get(
+            run_dirty(function, x, ids, *rest, dirty_args=(x, all_used, *rest))
+        )
+        return results | {"dparams": joined(results["dparams"])}
 
     def check(self, backend, ids=None):
         operands = self.operands(ids)

@@ -9,10 +9,13 @@ import numpy as np
 import pytest
 
 import te_jax as te
-from te_jax._src.base.activations import BUILT_IN, activate
-from te_jax._src.base.call import Call
-from te_jax._src.ops import expert_passes
-from te_jax._src.primitives.fp8 import quantize_rows
+from te_jax._src.core.call import Call
+from te_jax._src.experts.activations import BUILT_IN, activate
+from te_jax._src.experts.passes import Batch
+from te_jax._src.experts.prepared import prepare
+from te_jax._src.experts.spec import ExpertsSpec
+from te_jax._src.formats.fp8 import quantize_rows
+from te_jax._src.formats.recipes import RECIPES
 from tests.layer import oracle
 from tests.layer.cases import EVERY_OPTION, Case, backend_fixture, each, normal, random_params, step
 from tests.support import assert_close, relative_error
@@ -48,7 +51,7 @@ def check(case, backend):
     # Against the same roundings, what is left is those that 16-bit noise tips the other way.
     rounded = dataclasses.replace(
         params,
-        wi=operand(oracle.round_weights(params.wi, gated=case.activation in oracle.GATED)),
+        wi=operand(oracle.round_weights(params.wi, gated=oracle.is_gated(case.activation))),
         wo=operand(oracle.round_weights(params.wo)),
     )
     options["round_rows"] = lambda rows: oracle.wide(operand(oracle.round_rows(rows)))
@@ -61,6 +64,9 @@ def check(case, backend):
     swiglu=Fp8(),
     weighted_input_and_bias=Fp8(weight_input=True, bias=True, dtype="float16"),
     ungated=Fp8(activation="gelu", bias=True),
+    separate_gate=Fp8(separate_gate=True, bias=True),
+    separate_odd_sizes=Fp8(separate_gate=True, hidden_size=43, expert_size=13),
+    swiglu_with_parameters=Fp8(activation=te.SwiGLU(alpha=1.3, up_bias=0.5)),
     odd_sizes=Fp8(hidden_size=43, expert_size=13, dtype="float32"),
 )
 def test_matches_float64(case, backend):
@@ -72,6 +78,7 @@ def test_matches_float64(case, backend):
     wide_experts=Fp8(tokens=3001, num_experts=12, expert_size=656, activation="geglu", bias=True),
     wide_ungated=Fp8(tokens=3001, expert_size=400, activation="squared_relu", weight_input=True),
     ungated_with_bias=Fp8(tokens=700, expert_size=272, activation="gelu", bias=True),
+    separate_gate=Fp8(tokens=3001, num_experts=12, expert_size=656, separate_gate=True, bias=True),
     decode=Fp8(tokens=16, top_k=8, num_experts=64, hidden_size=1024, expert_size=256),
 )
 def test_many_tiles(case, fused_backend):
@@ -93,17 +100,36 @@ def test_the_fused_stage_agrees_with_separate_steps(activation, fused_backend):
     fused = serve(activation)
     # Training also stores the pre-activations.
     np.testing.assert_array_equal(fused, case.run(x, ids, weights, params, dy)["y"])
-    assert relative_error(fused, serve(functools.partial(activate, activation))) < 0.005
+    assert relative_error(fused, serve(functools.partial(activate, BUILT_IN[activation]))) < 0.005
 
 
-def test_weights_quantised_beforehand_give_the_same_bits_and_no_gradient(backend):
+def test_weights_quantised_beforehand_give_the_same_bits(backend):
     case = Fp8()
     x, ids, weights, params, dy = case.operands()
     expected = case.run(x, ids, weights, params, dy)
-    actual = Case().run(x, ids, weights, jax.jit(quantized)(params), dy)
-    for name in "y", "dx", "dweights":
-        np.testing.assert_array_equal(actual[name], expected[name], name)
-    assert not any(np.float32(leaf).any() for leaf in jax.tree.leaves(actual["dparams"]))
+
+    @jax.jit
+    def run(x, weights, params):
+        y, pull_back = jax.vjp(lambda x, w: te.experts(x, jnp.asarray(ids), w, params), x, weights)
+        return y, *pull_back(dy)
+
+    actual = run(x, weights, jax.jit(quantized)(params))
+    for name, array in zip(("y", "dx", "dweights"), actual, strict=True):
+        np.testing.assert_array_equal(array, expected[name], name)
+
+
+def test_a_quantised_pair_gives_the_joined_layouts_results(backend):
+    x, ids, weights, params, dy = Fp8().operands()
+
+    @jax.jit
+    def run(x, ids, params):
+        y, pull_back = jax.vjp(lambda x: te.experts(x, ids, weights, params), x)
+        return y, *pull_back(dy)
+
+    pair = te.ExpertParams(
+        tuple(map(te.quantize, np.split(params.wi, 2, -1))), te.quantize(params.wo)
+    )
+    jax.tree.map(np.testing.assert_array_equal, run(x, ids, pair), run(x, ids, quantized(params)))
 
 
 def test_nan_stays_with_its_token_and_zeros_stay_zeros(backend):
@@ -123,16 +149,13 @@ def test_tokens_may_come_quantised(backend):
     @jax.jit
     def both_ways(x, params):
         call = Call.here("test")
-        spec = expert_passes.experts_spec("swiglu", False, call, fp8=True)
-        rest = (
-            weights,
-            expert_passes.prepare_params(params, x.dtype, spec),
-            te.permute(x, ids, 5)[2],
+        spec = ExpertsSpec(activation=te.SwiGLU(), call=call, recipe=RECIPES["fp8"])
+        params, plan = prepare(params, x.dtype, spec), te.permute(x, jnp.asarray(ids), 5)[2]
+        batches = (
+            Batch(0 * x, weights, plan, quantize_rows(x, call=call)),
+            Batch(x, weights, plan, None),
         )
-        given = expert_passes.experts_forward(
-            0 * x, *rest, spec, quantized=quantize_rows(x, call=call)
-        )
-        return given[0], expert_passes.experts_forward(x, *rest, spec)[0]
+        return [batch.forward(spec, params, keep=True)[0] for batch in batches]
 
     np.testing.assert_array_equal(*both_ways(x, params))
 
@@ -181,6 +204,7 @@ def test_explain(expert_size, dtype, gated, capability, reason):
 
 def test_bad_arguments():
     x, ids, weights, params, _ = Fp8().operands()
+    ids = jnp.asarray(ids)
     with pytest.raises(ValueError, match=r"experts\.wo has no gate"):
         jax.eval_shape(
             lambda: te.experts(

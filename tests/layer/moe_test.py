@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import te_jax as te
-from te_jax._src.ops.router_product import router_logits
+from te_jax._src.core.call import Call
+from te_jax._src.router.dense import exact_product
 from tests.layer import oracle
 from tests.layer.cases import (
     EVERY_OPTION,
@@ -76,7 +77,8 @@ def test_the_router_learns_from_the_output_alone_as_a_dense_layer_would(backend)
 @pytest.mark.parametrize("router_dtype", ["bfloat16", "float32"])
 def test_the_routers_product_rounds_neither_operand(x_dtype, router_dtype, backend):
     x, router = normal(40, 64, dtype=x_dtype), normal(64, 8, dtype=router_dtype)
-    assert_close(jax.jit(router_logits)(x, router), oracle.wide(x) @ oracle.wide(router))
+    logits = jax.jit(exact_product, static_argnums=2)(x, router, Call.here("test"))
+    assert_close(logits, oracle.wide(x) @ oracle.wide(router))
 
 
 def test_no_product_of_a_bfloat16_layer_has_float32_operands():

@@ -1,5 +1,7 @@
 """Routing and the experts in float64 NumPy, written apart from the library."""
 
+import functools
+
 import numpy as np
 
 import te_jax as te
@@ -24,7 +26,11 @@ def route(logits, router, bias=None, mask=None):
     real = np.ones(tokens, bool) if mask is None else mask
     logits = logits[real]
     lse = np.logaddexp.reduce(logits, axis=1, keepdims=True)
-    scores = np.exp(logits - lse) if router.score == "softmax" else 1 / (1 + np.exp(-logits))
+    scores = {
+        "softmax": lambda: np.exp(logits - lse),
+        "sigmoid": lambda: 1 / (1 + np.exp(-logits)),
+        "sqrtsoftplus": lambda: np.sqrt(np.logaddexp(0, logits)),
+    }[router.score]()
 
     merits = scores + (0 if bias is None else wide(bias))
     if router.top_groups < router.num_groups:
@@ -60,24 +66,29 @@ def _relu(x):
     return np.where(x.real > 0, x, 0)
 
 
-def _clamped_swiglu(gate, up):
-    gate = np.where(gate.real > 7, 7, gate)
-    up = np.where(np.abs(up.real) > 7, 7 * np.sign(up.real), up)
-    return (up + 1) * gate * sigmoid(1.702 * gate)
+def _swiglu(gate, up, alpha, limit, up_bias):
+    limit = limit or np.finfo(float).max
+    gate = np.where(gate.real > limit, limit, gate)
+    up = np.where(np.abs(up.real) > limit, limit * np.sign(up.real), up)
+    return (up + up_bias) * gate * sigmoid(alpha * gate)
 
 
 # These take complex numbers too, which is how their slopes are found.
 GATED = {
     "swiglu": lambda gate, up: gate * sigmoid(gate) * up,
     "geglu": lambda gate, up: _gelu(gate) * up,
-    "clamped_swiglu": _clamped_swiglu,
+    "clamped_swiglu": lambda gate, up: _swiglu(gate, up, 1.702, 7, 1),
 }
 UNGATED = {"gelu": _gelu, "relu": _relu, "squared_relu": lambda x: _relu(x) ** 2}
 
 
+def is_gated(activation):
+    return activation not in UNGATED
+
+
 def _activation_and_slopes(name, pre):
-    function = (GATED | UNGATED)[name]
-    parts, step = np.split(pre, 2 if name in GATED else 1, axis=1), 1e-30
+    function = (GATED | UNGATED).get(name) or functools.partial(_swiglu, **vars(name))
+    parts, step = np.split(pre, 2 if is_gated(name) else 1, axis=1), 1e-30
     slopes = [
         function(*(part + 1j * step * (part is moved) for part in parts)).imag / step
         for moved in parts

@@ -35,12 +35,12 @@ def explain(config, dtype="bfloat16"):
 def up_results(function):
     """The types of the pre-activations that each fused up product writes."""
     text = lower_for("cuda", function, *inputs(PLAIN))
-    return re.findall(r"@te_experts_up\(.*-> \(tensor<\w+>, tensor<(\w+)>", text)
+    return re.findall(r"@te_experts_up_r\d+\(.*-> \(tensor<\w+>, tensor<(\w+)>", text)
 
 
 def test_a_step_is_ten_calls_and_copies_no_token():
     text = lower_for("cuda", functools.partial(step, config=PLAIN), *inputs(PLAIN))
-    assert sorted(re.findall(r"custom_call @te_(\w+?)(?:_v2)?\(", text)) == [
+    assert sorted(re.findall(r"custom_call @te_(\w+?)(?:_v2)?_r\d+\(", text)) == [
         "experts_down_grad",
         "experts_up",
         "experts_weight_grad",

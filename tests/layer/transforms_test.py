@@ -63,6 +63,12 @@ def test_vmap(params_axis, dtype):
     assert_close(actual, expected, dtype)
 
 
+def test_vmap_over_a_numpy_array_that_the_function_closes_over(on_cpu):
+    xs, params = normal(3, 6, 16), random_params(PLAIN)
+    actual = jax.jit(lambda params: jax.vmap(lambda x: te.moe(x, params, PLAIN)[0])(xs))(params)
+    assert_close(actual, te.moe(xs, params, PLAIN)[0])
+
+
 def test_scan_over_rematerialised_layers(dtype):
     x, layers = normal(6, 16, dtype=dtype), [random_params(PLAIN, dtype, seed) for seed in (0, 1)]
 
@@ -208,6 +214,27 @@ class TestOnMeshes:
             sharded = jax.device_put(x, P(manual, free))
             actual = jax.jit(jax.grad(sharded_loss, (0, 1)))(sharded, params)
         assert_close(actual, (parts["dx"], jax.tree.map(lambda d: d.sum(0), parts["dparams"])))
+
+    @each("parallel", data=None, experts=te.ExpertParallel(axis="model"))
+    @each("activation", built_in="swiglu", callers=lambda h: h[:, ::2])
+    def test_an_eager_call_is_compiled_once(self, parallel, activation, caplog):
+        config = dataclasses.replace(EVERY_OPTION, activation=activation)
+        with jax.set_mesh(make_mesh(AxisType.Auto)), jax.log_compiles():
+            compilations = []
+            for _ in range(3):
+                caplog.clear()
+                te.moe(self.x, self.params, config, mask=self.mask, parallel=parallel)
+                compilations.append(caplog.text.count("Compiling"))
+        assert compilations[0] > 0 and compilations[2] == 0
+
+    def test_an_eager_call_sees_that_an_activation_has_changed(self):
+        gain = [1.0]
+        config = dataclasses.replace(PLAIN, activation=lambda h: gain[0] * h[:, ::2])
+        results = []
+        with jax.set_mesh(make_mesh(AxisType.Auto)):
+            for gain[0] in 1.0, 2.0:
+                results.append(te.moe(self.x, random_params(PLAIN), config)[0])
+        assert_close(results[1], 2 * results[0])
 
     @each_axis_type
     def test_no_tokens(self, axis_type):

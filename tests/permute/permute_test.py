@@ -9,8 +9,8 @@ import pytest
 from jax.test_util import check_grads
 
 import te_jax as te
-from te_jax._src.base.call import Call
-from te_jax._src.primitives.permute import gather_rows, sum_slots
+from te_jax._src.core.call import Call
+from te_jax._src.permute.primitives import gather_rows, sum_slots
 from tests.layer import oracle
 from tests.layer.cases import backend_fixture, each, normal
 from tests.support import assert_close, run_dirty
@@ -78,7 +78,8 @@ def test_matches_numpy(tokens, top_k, num_experts, width, dtype, backend):
 @pytest.mark.parametrize("unused", [-1, 2, 2**32])
 def test_unused_slots_are_neither_counted_nor_summed(unused, backend):
     x, ids = np.float32([[1], [10], [100]]), np.array([[0, unused], [1, 0], [unused, unused]])
-    rows, sizes, plan = te.permute(x, ids, 2)
+    with jax.enable_x64(True):  # Bad ids on the host would be an error.
+        rows, sizes, plan = te.permute(x, jnp.asarray(ids), 2)
     assert sizes.tolist() == [2, 1]
     assert rows.ravel().tolist() == [1, 10, 10, 0, 0, 0]
     assert te.unpermute(rows, plan).ravel().tolist() == [1, 20, 0]
@@ -96,7 +97,7 @@ def test_windows_of_a_plan_add_up_to_the_whole(backend):
 
     @jax.jit
     def in_windows(x, weights, starts):
-        plan, call = te.permute(x, ids, 5)[2], Call.here("test")
+        plan, call = te.permute(x, jnp.asarray(ids), 5)[2], Call.here("test")
         total, sizes = None, 0
         for start in starts:
             window = plan.window(start, 64)
@@ -115,7 +116,7 @@ def test_derivatives_of_every_order_and_mode(on_cpu):
 
     @jax.jit
     def function(x, weights):
-        rows, _, plan = te.permute(x, ids, 3)
+        rows, _, plan = te.permute(x, jnp.asarray(ids), 3)
         return te.unpermute(jnp.sin(rows), plan, weights) * te.unpermute(rows, plan)
 
     with jax.enable_x64(True):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import te_jax as te
-from te_jax._src.backends import routing_reference
+from te_jax._src.router import reference
 from tests.layer import oracle
 from tests.layer.cases import backend_fixture, each, normal
 from tests.support import assert_close
@@ -32,15 +32,17 @@ def check(logits, router, bias=None, mask=None):
     "tokens, num_experts, router, biased",
     mixtral=(70, 8, Router(top_k=2), False),
     one_token=(1, 128, Router(top_k=8), False),
-    one_expert=(5, 1, Router(top_k=1), False),
+    one_expert=(5, 1, Router(top_k=1, normalize=True), False),
     many_tokens=(9001, 60, Router(top_k=4, normalize=False), False),
     llama4=(70, 16, Router(top_k=1, score="sigmoid", normalize=False), False),
     deepseek=(70, 256, DEEPSEEK, True),
+    deepseek_v4=(70, 256, Router(top_k=6, score="sqrtsoftplus", scale=1.5), True),
     best_of_group=(70, 160, Router(top_k=6, num_groups=8, top_groups=3, top_per_group=1), False),
     groups_of_three=(70, 99, Router(top_k=9, num_groups=33, top_groups=3, top_per_group=3), True),
     every_expert=(9, 64, Router(top_k=64, scale=-2), False),
     most_in_registers=(20, 512, Router(top_k=10), True),
     past_the_registers=(20, 1000, DEEPSEEK, True),
+    many_open_groups=(20, 2048, Router(top_k=8, num_groups=1024, top_groups=500), False),
     most_experts=(3, 16384, Router(top_k=64), False),
 )
 def test_matches_float64(tokens, num_experts, router, biased, backend):
@@ -69,6 +71,20 @@ def test_saturated_scores_keep_the_order_of_their_logits(backend):
     for score in "softmax", "sigmoid":
         routing = route(logits, Router(top_k=3, score=score))
         assert routing.expert_ids.tolist() == [[1, 2, 0], [1, 3, 0]]
+
+
+def test_a_bias_of_zeros_changes_no_choice_where_scores_underflow(backend):
+    logits, router = np.float32([[0, 5, 10, 200]]), Router(top_k=2)
+    assert route(logits, router, selection_bias=np.zeros(4)).expert_ids.tolist() == [[3, 2]]
+    grouped = Router(top_k=4, num_groups=3, top_groups=2)
+    logits = np.float32([[0, 1, 5, 4, 300, 2]])
+    assert route(logits, grouped).expert_ids.tolist() == [[4, 2, 3, 5]]
+
+
+@each("router", flat=Router(top_k=2), grouped=Router(top_k=2, num_groups=4, top_groups=2))
+def test_a_nan_bias_shows_in_the_weights(router, backend):
+    bias = np.where(np.arange(8) == 6, np.nan, 0)
+    assert np.isnan(route(normal(5, 8), router, selection_bias=bias).weights).any(1).all()
 
 
 def test_a_bias_can_choose_experts_whose_scores_underflow(backend):
@@ -108,7 +124,7 @@ def test_a_balanced_load_has_a_balance_loss_of_k(backend):
     assert route(logits, Router(top_k=3)).balance_loss == pytest.approx(3)
 
 
-@pytest.mark.parametrize("score", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("score", ["softmax", "sigmoid", "sqrtsoftplus"])
 @pytest.mark.parametrize("normalize", [True, False])
 def test_gradients_are_those_of_the_plain_formulas(score, normalize):
     router = Router(top_k=3, score=score, normalize=normalize, scale=1.5)
@@ -121,8 +137,9 @@ def test_gradients_are_those_of_the_plain_formulas(score, normalize):
         return routing.weights, routing.balance_loss, routing.z_loss
 
     def plain(logits, bias):
-        _, weights, sums = routing_reference.route(logits, bias, mask, router)
-        return weights, 8 * sums.counts @ sums.probabilities / 9**2, sums.squared_lse / 9
+        ids, weights = reference.route(logits, bias, mask, router)
+        sums = reference.sums(logits, ids, mask, router)
+        return weights, 8 * sums.counts @ sums.shares / 9**2, sums.squared_lse / 9
 
     def gradients(function):
         return jax.jit(lambda: jax.vjp(function, logits, bias)[1]((cotangent, 3.0, 0.5)))()
@@ -136,3 +153,23 @@ def test_the_selection_bias_moves_against_the_load():
     counts = np.array([[9, 3, 0, 0], [7, 7, 7, 7]])
     bias = te.update_selection_bias(jnp.ones((2, 4)), counts, 0.25)
     assert bias.tolist() == [[0.75, 1, 1.25, 1.25], [1, 1, 1, 1]]
+
+
+def test_a_bias_of_16_bits_keeps_its_steps():
+    bias = jnp.full(4, 0.75, jnp.bfloat16)
+    for _ in range(100):
+        bias = te.update_selection_bias(bias, jnp.array([9, 1, 9, 1]), 1e-3)
+    np.testing.assert_allclose(bias, [0.65, 0.85, 0.65, 0.85], atol=1e-5)
+
+
+@pytest.mark.parametrize("least", [0, 2**24, 2**31 - 3])
+def test_the_steps_sign_is_exact_for_any_counts(least):
+    counts = least + np.random.default_rng(0).integers(3, size=(200, 3))
+    expected = np.sign(counts.sum(1, keepdims=True) - 3 * counts)
+    for given in jnp.int32(counts), jnp.uint32(counts), counts + 2**40:
+        np.testing.assert_array_equal(te.update_selection_bias(0.0 * counts, given, 1), expected)
+
+
+def test_settings_may_be_scalars_of_jax():
+    router = Router(top_k=2, scale=jnp.float32(2.5), normalize=jnp.bool_(True))
+    assert {router} == {Router(top_k=2, scale=2.5)}

@@ -1,0 +1,19 @@
+load("@rules_python//python:defs.bzl", "py_library")
+load("//tests:defs.bzl", "pytest_tests")
+
+py_library(
+    name = "modes",
+    testonly = True,
+    srcs = ["modes.py"],
+    deps = ["//te_jax"],
+)
+
+pytest_tests(
+    name = "compat",
+    srcs = glob(["*_test.py"]),
+    all_versions = ["ep_test.py"],
+    deps = [
+        ":modes",
+        "//te_jax:compat",
+    ],
+)

@@ -1,0 +1,26 @@
+load("@rules_python//python:defs.bzl", "py_library")
+load("//tests:defs.bzl", "pytest_tests")
+
+py_library(
+    name = "support",
+    testonly = True,
+    srcs = [
+        "folders.py",
+        "mock_hub.py",
+    ],
+    data = glob(["checkpoints/**"]),
+    visibility = ["//tests:__subpackages__"],
+    deps = [
+        "//te_jax:hf",
+        "//third_party/pypi:pytest",
+    ],
+)
+
+pytest_tests(
+    name = "hf",
+    srcs = glob(["*_test.py"]),
+    deps = [
+        ":support",
+        "//third_party/pypi:optax",
+    ],
+)

@@ -1,0 +1,7 @@
+load("//tests:defs.bzl", "pytest_tests")
+
+pytest_tests(
+    name = "permute",
+    srcs = glob(["*_test.py"]),
+    deps = ["//tests/layer:cases"],
+)

@@ -1,0 +1,18 @@
+load("@rules_python//python:defs.bzl", "py_library")
+load("//tests:defs.bzl", "pytest_tests")
+
+py_library(
+    name = "support",
+    testonly = True,
+    srcs = glob(
+        ["*.py"],
+        exclude = ["*_test.py"],
+    ),
+    deps = ["//tests/layer:cases"],
+)
+
+pytest_tests(
+    name = "properties",
+    srcs = glob(["*_test.py"]),
+    deps = [":support"],
+)

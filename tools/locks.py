@@ -123,4 +123,6 @@ def _adapt_gcc_to_bazel(prefix: Path) -> None:
 
 
 if __name__ == "__main__":
-    print(install(sys.argv[1]))
+    print(install(sys.argv[1]), flush=True)
+    # Just after an install, rattler's threads can abort an interpreter that is shutting down.
+    os._exit(0)

@@ -25,7 +25,7 @@ py_library(
     deps = ["//third_party:jax"],
 )
 
-# te_jax.compat
+# te_jax.compat. Its `flax` module also needs //third_party:flax.
 py_library(
     name = "compat",
     srcs = glob(["compat/**/*.py"]),

@@ -77,13 +77,8 @@ class Ranks:
             return jax.sharding.reshard(array, sharding)
         return jax.lax.with_sharding_constraint(array, sharding)
 
-    def map(self, function: Callable[..., Any], *arrays: jax.Array, whole: Any = ()) -> Any:
-        """Calls `function` on each rank's slice of the arrays, and joins the results.
-
-        Its last arguments are those in the tuple `whole`, of which every rank gets all.
-        """
-        split, same = PartitionSpec(self.axes), PartitionSpec()
-        in_specs = (split,) * len(arrays) + (same,) * len(whole)
-        mapped = jax.shard_map(function, mesh=self.mesh, in_specs=in_specs, out_specs=split)
-        whole = jax.tree.map(lambda array: self.place(array, same), whole)
-        return mapped(*map(self.place, arrays), *whole)
+    def map(self, function: Callable[..., Any], *arrays: jax.Array) -> Any:
+        """Calls `function` on each rank's slice of the arrays, and joins the results."""
+        split = PartitionSpec(self.axes)
+        mapped = jax.shard_map(function, mesh=self.mesh, in_specs=split, out_specs=split)
+        return mapped(*map(self.place, arrays))

@@ -21,6 +21,13 @@ def as_rows(array: jax.Array) -> jax.Array:
     return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
 
 
+def whole(arrays: Any) -> Any:
+    """Gathers a pytree's arrays over any Explicit axes."""
+    mesh = mesh_of(map(jax.typeof, jax.tree.leaves(arrays)))
+    sharding = jax.NamedSharding(mesh, PartitionSpec())
+    return jax.reshard(arrays, sharding) if mesh.explicit_axes else arrays
+
+
 def left_to_compiler(function: Callable[..., Any], *arrays: Any, specs: Any = None) -> Any:
     """Calls `function` as if every axis were Auto. Its results are split by `specs`, or whole.
 

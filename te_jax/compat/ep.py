@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from te_jax._src.core.checks import MAX_GROUPS, MAX_ROWS, check_integer
+from te_jax.compat import _missing
 from te_jax.compat._ranks import Ranks
 from te_jax.compat.cpp_extensions import ep as steps
 from te_jax.compat.cpp_extensions.ep import EpLayerConfig, ep_prepare
@@ -21,10 +22,12 @@ __all__ = [
     "ep_prepare",
 ]
 
+__getattr__ = _missing.getattr_of(__name__)
+
 
 def ep_bootstrap(
-    world_size: int,
-    rank: int,
+    world_size: int | None,
+    rank: int | None,
     num_experts: int,
     max_tokens_per_rank: int,
     recv_capacity_per_rank: int,
@@ -44,8 +47,8 @@ def ep_bootstrap(
     if num_experts % ranks.ep_size:
         raise ValueError(f"{num_experts} experts do not divide among {ranks.ep_size} ranks.")
     config = steps.EpConfig(
-        world_size=world_size,
-        rank=rank,
+        world_size=ranks.mesh.size if world_size is None else world_size,
+        rank=jax.process_index() if rank is None else rank,
         ep_size=ranks.ep_size,
         num_ep_groups=ranks.count // ranks.ep_size,
         num_experts=int(num_experts),
@@ -75,11 +78,10 @@ def ep_dispatch(
     Returns:
       (recv_tokens, recv_topk_weights, handle_mem, token_counts, total_recv_tokens).
     """
-    token_counts, total_recv_tokens, handle_mem = ep_prepare(cfg, topk_idx)
-    recv_tokens, recv_topk_weights = steps.ep_dispatch_fwd(
-        cfg, handle_mem, topk_idx, tokens, topk_weights, recv_capacity_per_rank
+    rows, weights, token_counts, total_recv_tokens, handle_mem = steps.ep_prepare_and_dispatch_fwd(
+        cfg, topk_idx, tokens, topk_weights, recv_capacity_per_rank
     )
-    return recv_tokens, recv_topk_weights, handle_mem, token_counts, total_recv_tokens
+    return rows, weights, handle_mem, token_counts, total_recv_tokens
 
 
 def ep_combine(

@@ -1,7 +1,5 @@
 """Sorts tokens by expert, given a dense routing map, and back.
 
-A routing map does not bound a token's experts as `te_jax.permute` needs, so this is plain JAX.
-
 A token's row of `row_id_map` [T,2E+1] holds E output rows, their E experts, and the count n of
 those that are in use. Entries past the first n are -1.
 """
@@ -15,13 +13,16 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from te_jax._src.core import checks
+from te_jax._src.core.arrays import take
 from te_jax._src.core.call import Call
 from te_jax._src.core.checks import check_integer
-from te_jax._src.core.dtypes import widen
-from te_jax.compat import _alignment
-from te_jax.compat._tokens import as_rows, left_to_compiler, shape_as_rows
+from te_jax._src.core.dtypes import FLOATS, widen
+from te_jax.compat import _alignment, _missing, _slots
+from te_jax.compat._tokens import as_rows, shape_as_rows, whole
 
 __all__ = ["token_combine", "token_dispatch"]
+
+__getattr__ = _missing.getattr_of(__name__)
 
 Dispatched = tuple[jax.Array, jax.Array | None, jax.Array, jax.Array | None, jax.Array]
 
@@ -65,52 +66,52 @@ def _make_row_id_map(routed: jax.Array, limit: jax.Array) -> tuple[jax.Array, ja
     return jnp.column_stack(columns), _alignment.cut(counts, limit)
 
 
-def _sources(
-    row_id_map: jax.Array, pad_offsets: jax.Array | None, size: int
-) -> tuple[jax.Array, jax.Array]:
-    """The token and the expert of each of `size` rows. A padding row's token is T."""
-    tokens = len(row_id_map)
+def _slot_rows(row_id_map: jax.Array, pad_offsets: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+    """Each token's rows [T,E], counting the padding, and their experts."""
     rows, experts = jnp.split(row_id_map[:, :-1], 2, axis=1)
-    padded = rows if pad_offsets is None else rows + pad_offsets[experts]
-    targets = jnp.where(rows >= 0, padded, size)
-    token = jnp.arange(tokens, dtype=jnp.int32)[:, None]
-    return (
-        jnp.full(size, tokens, jnp.int32).at[targets].set(token, mode="drop"),
-        jnp.zeros(size, jnp.int32).at[targets].set(experts, mode="drop"),
-    )
+    if pad_offsets is None:
+        return rows, experts
+    return jnp.where(rows >= 0, rows + pad_offsets[experts], -1), experts
 
 
-def _take(array: jax.Array, *indices: jax.Array) -> jax.Array:
-    if not array.size:  # JAX refuses to gather from an empty axis.
-        return jnp.zeros((len(indices[0]), *array.shape[len(indices) :]), array.dtype)
-    # Widened, so that the gradient is summed in float32.
-    wide = widen(array) if jnp.issubdtype(array.dtype, jnp.floating) else array
-    return wide.at[indices].get(mode="fill", fill_value=0).astype(array.dtype)
+def _to_rows(per_slot: jax.Array, slot_rows: jax.Array, size: int, blank: int = 0) -> jax.Array:
+    rows = jnp.full(size, blank, per_slot.dtype)
+    return rows.at[slot_rows].set(per_slot, mode="drop", wrap_negative_indices=False)
 
 
-@functools.partial(jax.jit, static_argnames=("size", "align_size"))
-def _dispatch(*arrays: Any, size: int, align_size: int | None) -> Dispatched:
-    def dispatch(inp: jax.Array, routed: jax.Array, probs: Any, limit: jax.Array) -> Dispatched:
-        row_id_map, counts = _make_row_id_map(as_rows(routed).astype(bool), limit)
-        sizes = _alignment.round_up(counts, align_size or 1)
-        pad_offsets = None if align_size is None else _alignment.starts(sizes - counts)
-        token, expert = _sources(row_id_map, pad_offsets, size)
-        probs = None if probs is None else _take(as_rows(probs), token, expert)
-        return _take(as_rows(inp), token), probs, row_id_map, pad_offsets, sizes
-
-    return left_to_compiler(dispatch, *arrays)
+def _row_probs(probs: Any, slot_rows: jax.Array, experts: jax.Array, size: int) -> Any:
+    if probs is None:
+        return None
+    tokens = jnp.arange(len(experts), dtype=jnp.int32)[:, None]
+    places = _to_rows(tokens * experts.shape[1] + experts, slot_rows, size, blank=-1)
+    return take(probs.ravel(), places)
 
 
-@jax.jit
-def _combine(*arrays: Any) -> jax.Array:
-    def combine(inp: jax.Array, row_id_map: jax.Array, probs: Any, pad_offsets: Any) -> jax.Array:
-        token, expert = _sources(row_id_map, pad_offsets, len(inp))
-        wide = widen(inp)
-        if probs is not None:
-            wide *= _take(as_rows(probs), token, expert).astype(wide.dtype)[:, None]
-        return jax.ops.segment_sum(wide, token, len(row_id_map)).astype(inp.dtype)
+@functools.partial(jax.jit, static_argnames=("size", "align_size", "call"))
+def _dispatch(*arrays: Any, size: int, align_size: int | None, call: Call) -> Dispatched:
+    inp, routed, probs, limit = whole(arrays)
+    row_id_map, counts = _make_row_id_map(as_rows(routed).astype(bool), limit)
+    sizes = _alignment.round_up(counts, align_size or 1)
+    pad_offsets = None if align_size is None else _alignment.starts(sizes - counts)
+    slot_rows, experts = _slot_rows(row_id_map, pad_offsets)
+    if jnp.issubdtype(inp.dtype, jnp.floating):
+        rows = _slots.copy_out(_for_kernels(as_rows(inp)), slot_rows, size, call).astype(inp.dtype)
+    else:
+        tokens = jax.lax.broadcasted_iota(jnp.int32, slot_rows.shape, 0)
+        rows = take(as_rows(inp), _to_rows(tokens, slot_rows, size, blank=-1))
+    return rows, _row_probs(probs, slot_rows, experts, size), row_id_map, pad_offsets, sizes
 
-    return left_to_compiler(combine, *arrays)
+
+@functools.partial(jax.jit, static_argnames="call")
+def _combine(*arrays: Any, call: Call) -> jax.Array:
+    inp, row_id_map, probs, pad_offsets = whole(arrays)
+    slot_rows, experts = _slot_rows(row_id_map, pad_offsets)
+    weights = _row_probs(probs, slot_rows, experts, len(inp))
+    return _slots.add_up(_for_kernels(inp), slot_rows, weights, call).astype(inp.dtype)
+
+
+def _for_kernels(rows: jax.Array) -> jax.Array:
+    return rows if rows.dtype in FLOATS else widen(rows)
 
 
 def token_dispatch(
@@ -134,7 +135,7 @@ def token_dispatch(
     inp, routed = checks.as_array("inp", inp), checks.as_array("routing_map", routing_map)
     tokens, _ = shape_as_rows("inp", inp, "T H")
     _, experts = shape_as_rows("routing_map", routed, "T E", T=tokens)
-    checks.check_limit("tokens in inp", tokens, checks.MAX_ROWS)
+    checks.check_limit("entries in routing_map", tokens * experts, checks.MAX_ROWS)
     if probs is not None:
         probs = checks.as_float("probs", probs)
         shape_as_rows("probs", probs, "T E", T=tokens, E=experts)
@@ -148,7 +149,7 @@ def token_dispatch(
     find_excess = functools.partial(_find_excess, num_out_tokens)
     marks = checks.check_values(call, find_excess, _count_marks(routing_map))
     limit = jnp.minimum(marks, num_out_tokens)
-    return _dispatch(inp, routed, probs, limit, size=size, align_size=align_size)
+    return _dispatch(inp, routed, probs, limit, size=size, align_size=align_size, call=call)
 
 
 def token_combine(
@@ -166,6 +167,7 @@ def token_combine(
     tokens, width = checks.check_shape("row_id_map", rows, "T 2E+1")
     if width % 2 == 0:
         raise ValueError(f"row_id_map must have shape [T, 2E+1]; got {[tokens, width]}.")
+    checks.check_limit("tokens times experts", tokens * (width // 2), checks.MAX_ROWS)
     if merging_probs is not None:
         merging_probs = checks.as_float("merging_probs", merging_probs)
         shape_as_rows("merging_probs", merging_probs, "T E", T=tokens, E=width // 2)
@@ -175,4 +177,4 @@ def token_combine(
         checks.check_shape("pad_offsets", pad_offsets, "E", E=width // 2)
         offsets = [pad_offsets]
     rows = checks.check_values(call, functools.partial(_find_missing_row, size), rows, *offsets)
-    return _combine(inp, rows, merging_probs, pad_offsets)
+    return _combine(inp, rows, merging_probs, pad_offsets, call=call)

@@ -16,6 +16,8 @@ from te_jax._src.core.checks import check_integer
 from te_jax._src.core.dtypes import widen
 from te_jax._src.core.meshes import axes_of
 from te_jax._src.router.config import check_router
+from te_jax._src.router.scores import SCORES
+from te_jax.compat import _missing
 from te_jax.compat._tokens import as_rows, left_to_compiler, shape_as_rows
 
 __all__ = [
@@ -25,12 +27,15 @@ __all__ = [
     "fused_topk_with_score_function",
 ]
 
+__getattr__ = _missing.getattr_of(__name__)
+
 Choice = TypeVar("Choice", bound=enum.IntEnum)
 
 
 class ScoreFunction(enum.IntEnum):
     SIGMOID = 0
     SOFTMAX = 1
+    SQRTSOFTPLUS = 2
 
 
 class RoutingMapFormat(enum.IntEnum):
@@ -59,10 +64,13 @@ def router_config(
 ) -> te.RouterConfig:
     """Translates TransformerEngine's routing arguments."""
     check_integer("topk", topk, 1, checks.MAX_TOP_K)
-    if _parse("score_function", score_function, ScoreFunction) is ScoreFunction.SIGMOID:
-        config = te.RouterConfig(top_k=topk, score="sigmoid", normalize=int(topk) > 1)
+    score = _parse("score_function", score_function, ScoreFunction).name.lower()
+    if score != "softmax":
+        config = te.RouterConfig(top_k=topk, score=score, normalize=int(topk) > 1)
     elif expert_bias is not None:
-        raise ValueError("expert_bias needs score_function='sigmoid'; got 'softmax'.")
+        raise ValueError(
+            "expert_bias needs score_function='sigmoid' or 'sqrtsoftplus'; got 'softmax'."
+        )
     else:
         config = te.RouterConfig(top_k=topk, normalize=not use_pre_softmax)
     config = dataclasses.replace(config, scale=scaling_factor)
@@ -120,9 +128,7 @@ def _dense_results(
         if aux_score is None:
             scores = _spread(weights, ids, logits.shape[-1]).reshape(logits.shape)
         else:
-            # Normalising from logarithms keeps the ratios of sigmoids that underflow.
-            wide = widen(logits)
-            scores = jax.nn.softmax(jax.nn.log_sigmoid(wide) if aux_score == "sigmoid" else wide)
+            scores = SCORES[aux_score].shares(widen(logits))
         chosen = _spread(jnp.ones_like(ids, bool), ids, logits.shape[-1]).reshape(logits.shape)
         if map_format is RoutingMapFormat.BITMAP_U8:
             chosen = jnp.packbits(chosen, axis=-1, bitorder="little")

@@ -6,7 +6,11 @@ from collections.abc import Iterator
 
 import jax
 
+from te_jax.compat import _missing
+
 __all__ = ["MeshResource", "global_mesh_resource", "global_shard_guard"]
+
+__getattr__ = _missing.getattr_of(__name__)
 
 # Part of the jit cache key, so a function is traced again under other axes.
 _axes = jax.make_user_context(None)

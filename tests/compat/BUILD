@@ -12,8 +12,10 @@ pytest_tests(
     name = "compat",
     srcs = glob(["*_test.py"]),
     all_versions = ["ep_test.py"],
+    data = ["signatures.json"],
     deps = [
         ":modes",
         "//te_jax:compat",
+        "//third_party:flax",
     ],
 )

@@ -1,5 +1,6 @@
 """compat's expert-parallel functions, on a mesh of two data groups of two ranks."""
 
+import collections
 import contextlib
 import functools
 import re
@@ -38,7 +39,7 @@ def bootstrap(capacity, style="with mesh", **options):
     mesh = Mesh(np.reshape(jax.devices("cpu")[:4], (2, 2)), ("dp", "ep"), axis_types=(kind, kind))
     resource = MeshResource(dp_resource="dp", ep_resource="ep")
     with mesh if style == "with mesh" else jax.set_mesh(mesh), global_shard_guard(resource):
-        ep_bootstrap(RANKS, 0, EXPERTS, TOKENS, capacity, HIDDEN, **options)
+        ep_bootstrap(None, None, EXPERTS, TOKENS, capacity, HIDDEN, **options)
         try:
             yield
         finally:
@@ -72,6 +73,7 @@ def test_layout_overflow_and_gradients(style, alignment, capacity):
     overflows = capacity < 24
     with bootstrap(capacity, style, drop_on_overflow=overflows):
         assert (get_ep_config().num_ep_groups, get_ep_config().num_local_experts) == (2, 2)
+        assert (get_ep_config().world_size, get_ep_config().rank) == (RANKS, 0)
         step = jax.jit(jax.grad(round_trip, (0, 1), has_aux=True), static_argnums=(2, 3))
         results = jax.device_get(step(X, WEIGHTS, alignment, capacity))
     (dx, dweights), (y, rows, row_weights, counts, total) = results
@@ -155,9 +157,8 @@ def test_bad_ids_are_refused_where_they_can_be_seen(style):
 
 MOE_SHAPES = [(HIDDEN, 4), (4, HIDDEN, 12), (4, 6, HIDDEN), (4, 6), (4, 6), (4, HIDDEN)]
 MOE_WEIGHTS = [RNG.normal(0, 0.4, shape).astype(np.float32) for shape in MOE_SHAPES]
-compat_moe = functools.partial(
-    moe, num_experts=EXPERTS, num_experts_per_tok=TOP_K, ep_axis="ep", data_parallelism_axes=("dp",)
-)
+compat_moe = functools.partial(moe, num_experts=EXPERTS, num_experts_per_tok=TOP_K)
+WITH_FSDP = MeshResource(fsdp_resource="dp", ep_resource="ep")
 
 
 def dense_moe(x, gate, wi, wo, gate_bias, up_bias, out_bias, *, activation_type, **routing):
@@ -170,13 +171,14 @@ def dense_moe(x, gate, wi, wo, gate_bias, up_bias, out_bias, *, activation_type,
     y = jnp.einsum("te,teh->th", probs, jnp.einsum("tef,efh->teh", hidden, wo) + out_bias)
     aux = fused_moe_aux_loss(route(compute_aux_scores=True)[0], chosen.sum(0), TOP_K, 0.5)
     counts = chosen.reshape(2, -1, EXPERTS).sum(axis=1).reshape(RANKS, 2)
-    return y.reshape(x.shape), aux, (-(-counts // 128) * 128).sum(axis=1, keepdims=True)
+    return y.reshape(x.shape), aux, (-(-counts // 256) * 256).sum(axis=1, keepdims=True)
 
 
-def test_moe_and_its_gradients():
+@pytest.mark.parametrize(("score", "resource"), [("sigmoid", None), ("sqrtsoftplus", WITH_FSDP)])
+def test_moe_and_its_gradients(score, resource):
     # The bias keeps every token from expert 1, so that the ranks receive different totals.
-    bias = np.array([0, -2, 0, 0.1], np.float32)
-    options = {"activation_type": "relu", "score_function": "sigmoid", "expert_bias": bias}
+    bias = np.array([0, -4, 0, 0.1], np.float32)
+    options = {"activation_type": "relu", "score_function": score, "expert_bias": bias}
 
     def run(block):
         def loss(arrays):
@@ -186,7 +188,7 @@ def test_moe_and_its_gradients():
         return jax.device_get(jax.jit(jax.grad(loss, has_aux=True))([X, *MOE_WEIGHTS]))
 
     with bootstrap(128):
-        actual = run(functools.partial(compat_moe, aux_loss_coeff=0.5))
+        actual = run(functools.partial(compat_moe, aux_loss_coeff=0.5, mesh_resource=resource))
     close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-5, strict=True)
     jax.tree.map(close, actual, run(dense_moe))
 
@@ -196,7 +198,9 @@ def test_moe_drops_only_if_bootstrapped_to(style, drop):
     # Equal tokens choose experts 0 and 1, so one rank of each group needs 256 rows.
     x, gate = np.ones((RANKS, 64, HIDDEN), np.float32), np.zeros((HIDDEN, EXPERTS), np.float32)
     with bootstrap(128, style, drop_on_overflow=drop):
-        y, aux, total = compat_moe(x, gate, *MOE_WEIGHTS[1:3], recv_capacity_per_rank=128)
+        y, aux, total = compat_moe(
+            x, gate, *MOE_WEIGHTS[1:3], recv_capacity_per_rank=128, use_cudnn_fusion=False
+        )
     assert aux is None
     assert np.asarray(total).tolist() == [[256], [0], [256], [0]]
     assert np.asarray(y).any(axis=-1).sum() == (128 if drop else 256)
@@ -225,6 +229,88 @@ def test_a_small_aux_loss_trains_the_router_from_float16_tokens():
         assert_close(step(gate, x), step(gate, x.astype(np.float32)), tolerance=0.02)
 
 
+def sum_of_squares(**options):
+    def loss(x, weights):
+        return jnp.sum(jnp.square(compat_moe(x, *weights, **options)[0].astype(np.float32)))
+
+    return loss
+
+
+def test_fsdp_scatters_the_weights_gradients():
+    step = jax.jit(jax.grad(sum_of_squares(mesh_resource=WITH_FSDP), 1))
+    with bootstrap(128, "auto"):
+        compiled = step.lower(X, MOE_WEIGHTS[:3]).compile()
+        _, dwi, dwo = compiled(X, MOE_WEIGHTS[:3])
+    assert [w.sharding.shard_shape(w.shape) for w in (dwi, dwo)] == [(2, 4, 12), (2, 6, 4)]
+    reduced = " ".join(re.findall(r"= (.*) all-reduce(?:-start)?\(", compiled.as_text()))
+    assert "f32[8,4]" in reduced or "f32[4,8]" in reduced  # The router's
+    assert not re.search(r"\[\d+,\d+,\d+\]", reduced)
+
+
+@pytest.mark.parametrize(
+    ("saved", "again"),
+    [
+        ([], {"experts_up", "grouped_gemm", "ep_send"}),
+        (["output"], {"experts_up", "ep_send"}),
+        (["output", "gate"], {"ep_send"}),
+        (["output", "up", "received"], set()),
+    ],
+)
+def test_a_checkpoint_name_spares_its_step(saved, again):
+    loss = sum_of_squares(
+        wi_0_checkpoint_name="gate",
+        wi_1_checkpoint_name="up",
+        wo_checkpoint_name="output",
+        dispatch_checkpoint_name="received",
+    )
+
+    def steps(function):
+        calls = te.explain(jax.value_and_grad(function, (0, 1)), X, MOE_WEIGHTS[:3]).calls
+        return collections.Counter(call.step for call in calls)
+
+    policy = jax.checkpoint_policies.save_only_these_names(*saved)
+    with bootstrap(128, "auto"):
+        repeated = steps(jax.checkpoint(loss, policy=policy)) - steps(loss)
+    assert repeated.keys() & {"experts_up", "grouped_gemm", "ep_send"} == again
+
+
+def test_moe_takes_the_kernels_of_te_moe(cuda_library):
+    shapes = (RANKS, TOKENS, 128), (128, EXPERTS), (EXPERTS, 128, 64), (EXPERTS, 32, 128)
+    x, *weights = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes)
+    router = te.RouterConfig(top_k=TOP_K)
+    config = te.MoEConfig(num_experts=EXPERTS, hidden_size=128, expert_size=32, router=router)
+    parallel = te.ExpertParallel(data_axes=("dp",), fsdp_axes=("dp",))
+
+    def native(x, weights):
+        params = te.MoEParams(router=weights[0], experts=te.ExpertParams(*weights[1:]))
+        return te.moe(x, params, config, parallel=parallel)[0].astype(np.float32).sum()
+
+    def kernels(loss):
+        calls = te.explain(jax.grad(loss, (0, 1)), x, weights, platform="cuda").calls
+        return [(call.step, call.backend, call.kernel) for call in calls]
+
+    with bootstrap(128, "auto"):
+        ours = kernels(sum_of_squares(mesh_resource=WITH_FSDP))
+        assert ours == kernels(native)
+    assert {kernel for _, _, kernel in ours} == {None, "fused", "ragged", "wgmma"}
+
+
+@pytest.mark.filterwarnings("ignore:.*copies wi in every call")
+@pytest.mark.parametrize("style", ["auto", "explicit"])
+def test_cudnns_layout_of_wi(style):
+    hidden, width = 128, 64
+    shapes = (RANKS, 2, hidden), (hidden, 4), (2, 4, hidden, width), (4, width, hidden)
+    x, router, (gate, up), wo = (RNG.normal(0, 0.2, shape).astype(np.float32) for shape in shapes)
+    wi = np.concatenate([gate, up], axis=-1)
+    native = np.concatenate([gate[..., :32], up[..., :32], gate[..., 32:], up[..., 32:]], -1).mT
+    with bootstrap(128, style):
+        expected = compat_moe(x, router, wi, wo, cudnn_native_weight_layout=False)[0]
+        actual = compat_moe(x, router, native, wo, cudnn_native_weight_layout=True)[0]
+        np.testing.assert_array_equal(actual, expected)
+        with pytest.raises(ValueError, match="wi is square"):
+            compat_moe(x, router, wi, wo)
+
+
 # Under disable_jit, each operation of each rank is compiled alone, which takes minutes.
 @pytest.mark.parametrize("mode", [mode for mode in MODES if mode != "disable_jit"])
 def test_strict_and_debug_modes(mode):
@@ -245,6 +331,7 @@ def test_strict_and_debug_modes(mode):
 def test_moe_refuses_what_it_would_compute_differently():
     for options, message in [
         ({"quantizer_sets": (object(), object())}, "quantization='fp8'"),
+        ({"quant_before_fsdp_ag": True}, "quantization='fp8'"),
         ({"apply_topk_weights_early": True}, "wo_bias unweighted"),
         ({"num_groups": 2, "group_topk": 1}, "softmax after top-k"),
     ]:

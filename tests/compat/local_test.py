@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +12,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import te_jax as te
-from te_jax.compat import quantize
-from te_jax.compat.dense import grouped_dense
+from te_jax.compat import checkpoint_policies
+from te_jax.compat.dense import dense, grouped_dense
 from te_jax.compat.moe import get_moe_recv_capacity_per_rank
 from te_jax.compat.permutation import token_combine, token_dispatch
 from te_jax.compat.router import (
@@ -20,6 +21,7 @@ from te_jax.compat.router import (
     fused_moe_aux_loss,
     fused_topk_with_score_function,
 )
+from tests import support
 from tests.compat.modes import MODES, in_mode
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
@@ -60,9 +62,25 @@ def test_offsets_given_as_sizes_are_refused():
         grouped_dense(normal(8, 2), normal(4, 2, 2), [2, 4, 6, 8])
 
 
-def test_asking_for_a_quantizer_says_what_to_use():
-    with pytest.raises(NotImplementedError, match="quantization='fp8'"):
-        quantize.QuantizerFactory  # noqa: B018
+def test_dense_contracts_any_dimensions():
+    x, kernel, bias = normal(2, 3, 4, 5), normal(4, 5, 6, 2), normal(6, 2)
+    actual = dense(x, kernel, bias, ((2, -1), (0, 1)))
+    np.testing.assert_allclose(actual, np.tensordot(x, kernel) + bias, atol=1e-5)
+    assert dense(x.astype(jnp.bfloat16), kernel, bias, ((2, 3), (0, 1))).dtype == jnp.bfloat16
+
+
+@pytest.mark.parametrize("policy", checkpoint_policies.__all__)
+def test_a_policy_spares_the_products(policy):
+    def loss(x):
+        return jnp.sin(grouped_dense(jnp.sin(dense(x, x)), normal(1, 4, 4), np.array([4]))).sum()
+
+    def products(function):
+        text = str(jax.make_jaxpr(jax.value_and_grad(function))(normal(4, 4)))
+        return text.count("dot_general"), text.count("te_grouped_gemm")
+
+    saving = jax.checkpoint(loss, policy=getattr(checkpoint_policies, policy))
+    assert products(saving) == products(loss) == (3, 2)
+    assert products(jax.checkpoint(loss)) == (4, 3)
 
 
 def softmax(x):
@@ -81,6 +99,8 @@ def route_one(
 ):
     if score_function == "sigmoid":
         scores = 1 / (1 + np.exp(-logits))
+    elif score_function == "sqrtsoftplus":
+        scores = np.sqrt(np.logaddexp(0, logits))
     else:
         scores = softmax(logits) if use_pre_softmax else logits
     groups = (scores + expert_bias).reshape(num_groups, -1)
@@ -88,7 +108,7 @@ def route_one(
     groups[np.argsort(totals)[:-group_topk]] = -np.inf
     chosen = np.argsort(groups.reshape(-1))[-topk:]
     weights = scores[chosen]
-    if score_function == "sigmoid" and topk > 1:
+    if score_function != "softmax" and topk > 1:
         weights /= weights.sum()
     if score_function == "softmax" and not use_pre_softmax:
         weights = softmax(weights)
@@ -106,6 +126,8 @@ GROUPS = {"topk": 6, "num_groups": 4, "group_topk": 2}
         {"topk": 2},
         {"topk": 2, "use_pre_softmax": True, "scaling_factor": 2.5},
         {"topk": 1, "score_function": "sigmoid"},
+        {"topk": 1, "score_function": "sqrtsoftplus"},
+        GROUPS | {"score_function": "sqrtsoftplus", "expert_bias": normal(20, seed=1) / 4},
         GROUPS,
         GROUPS | {"use_pre_softmax": True},
         GROUPS | {"score_function": "sigmoid", "expert_bias": normal(20, seed=1) / 4},
@@ -227,6 +249,47 @@ def test_token_dispatch_and_combine(align_size, tokens, sizes, pad_offsets):
     assert_close(dprobs, x.sum(axis=1, keepdims=True) * routing_map)
 
 
+@pytest.mark.parametrize(
+    ("experts", "dtype"), [(5, "float32"), (200, "bfloat16"), (4200, "float32")]
+)
+def test_tokens_with_any_number_of_experts(experts, dtype):
+    marks = np.random.default_rng(0).random((6, experts)) < np.c_[[1, 0, 0.02, 0.5, 1, 0.9]]
+    x, probs = normal(6, 8).astype(jnp.dtype(dtype)), np.abs(normal(6, experts, seed=1))
+
+    def round_trip(x, probs):
+        rows, _, row_id_map, offsets, _ = token_dispatch(x, marks, int(marks.sum()), align_size=2)
+        return token_combine(rows, row_id_map, probs, offsets)
+
+    y, (dx, dprobs) = jax.jit(lambda *p: (round_trip(*p), jax.vjp(round_trip, *p)[1](x)))(x, probs)
+    wide = np.float64(x)
+    expected = wide * (probs * marks).sum(axis=1, keepdims=True, dtype=np.float64)
+    support.assert_close((y, dx), (expected, expected))
+    support.assert_close(dprobs, (wide**2).sum(axis=1, keepdims=True) * marks)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "bool", "float8_e4m3fn"])
+def test_dispatch_copies_any_dtype(dtype):
+    x = jnp.asarray([[1, 0], [0, 1]], dtype)
+    rows = token_dispatch(x, [[1, 1], [1, 0]], 4)[0]
+    assert (rows.dtype, np.float32(rows).tolist()) == (dtype, [[1, 0], [0, 1], [1, 0], [0, 0]])
+
+
+@pytest.mark.parametrize("experts", [8, 256])
+def test_no_row_is_summed_by_a_scatter(cuda_library, experts):
+    """On a GPU, XLA's scatter adds in whatever order its threads arrive."""
+
+    def loss(x, marks, probs):
+        rows, _, row_id_map, _, _ = token_dispatch(x, marks, 32)
+        return jnp.sum(token_combine(rows, row_id_map, probs) ** 2)
+
+    operands = normal(16, 24), np.eye(16, experts, dtype=bool), normal(16, experts)
+    text = support.lower_for("cuda", jax.value_and_grad(loss, (0, 2)), *operands)
+    scattered = re.findall(r'"stablehlo.scatter".*?\}\) : .*? -> tensor<(\w+)>', text, re.S)
+    # Those of floats are of the probs' gradient, and give each element a single term.
+    assert {type for type in scattered if "i32" not in type} == {"32xf32", f"{16 * experts}xf32"}
+    assert "te_sum_slots_v2" in text
+
+
 MARKS = np.tile([[1, 1, 0, 0], [0, 0, 1, 1]], (4, 1))  # Four for each expert.
 
 
@@ -337,4 +400,11 @@ def test_capacity_is_transformer_engines(experts, top_k, tokens, ranks, factor, 
         max_tokens_per_rank=tokens,
         ep_size=ranks,
         recv_capacity_factor=factor,
+        use_cudnn_fusion=False,
     )
+
+
+def test_capacity_is_aligned_to_256_by_default():
+    sizes = {"num_experts": 8, "num_experts_per_tok": 2, "max_tokens_per_rank": 32, "ep_size": 4}
+    assert get_moe_recv_capacity_per_rank(**sizes) == 512
+    assert get_moe_recv_capacity_per_rank(**sizes, alignment=16) == 256

@@ -3,10 +3,6 @@
 import jax
 import jax.numpy as jnp
 
-# For policies such as jax.checkpoint_policies.save_only_these_names.
-ROUTING_NAME = "te_jax_routing"
-PREACTIVATION_NAME = "te_jax_preactivation"
-
 
 def take(array: jax.Array, index: jax.Array) -> jax.Array:
     """`array[index]`, with zeros where the index is out of range."""

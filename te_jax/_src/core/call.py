@@ -5,11 +5,14 @@ import os
 import re
 import traceback
 import warnings
+from typing import TypeVar
 
 from jax.extend import source_info_util
 
-from te_jax._src.core import versions
+from te_jax._src.core import remat, versions
 from te_jax._src.core.options import Options, log_fallbacks
+
+T = TypeVar("T")
 
 # Makes JAX skip the package's frames when it looks for the user's line.
 _PACKAGE = __file__.removesuffix(os.path.join("_src", "core", "call.py"))
@@ -30,13 +33,15 @@ class Call:
     is_backward: bool = False
     is_looped: bool = False  # Whether a vmap runs it once for each example.
     remarks: tuple[str, ...] = ()  # What `explain` adds to the reason.
+    aliases: remat.Aliases = ()
 
     @classmethod
     def here(cls, op: str, source_info: source_info_util.SourceInfo | None = None) -> "Call":
         """The call of the public function `op` that is being traced, or that `source_info` made."""
         frame = source_info_util.summarize(source_info or source_info_util.current())
         match = re.match(r"(.*?:\d+)(:\d+)? \(", frame)
-        return cls(op, match[1] if match else _outside_jit(), Options.current())
+        location = match[1] if match else _outside_jit()
+        return cls(op, location, Options.current(), aliases=remat.aliases.value)
 
     def backward(self) -> "Call":
         """The same call, for what its gradient binds."""
@@ -47,6 +52,10 @@ class Call:
 
     def remarking(self, remarks: tuple[str, ...]) -> "Call":
         return dataclasses.replace(self, remarks=remarks)
+
+    def named(self, tree: T, name: str) -> T:
+        """`tree`, under one of the names that remat policies can save."""
+        return remat.named(tree, name, self.aliases)
 
     @property
     def source(self) -> str:

@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 
 from te_jax._src.core import checks
-from te_jax._src.core.arrays import ROUTING_NAME
 from te_jax._src.core.call import Call
+from te_jax._src.core.remat import RECEIVED_NAME, ROUTING_NAME
 from te_jax._src.ep import primitives
 from te_jax._src.ep.layout import Itinerary, Layout
 from te_jax._src.formats.quantized import QuantizedRows
@@ -72,7 +71,7 @@ def deliver(
 ) -> Delivery:
     """Sends `x` [T, H] with its `expert_ids` and, if given, its `weights`, both [T, k]."""
     planned = primitives.plan(expert_ids, layout, call)
-    itinerary, slots, needed = checkpoint_name(planned, ROUTING_NAME)
+    itinerary, slots, needed = call.named(planned, ROUTING_NAME)
     send = functools.partial(primitives.send, layout=layout, call=call)
     if weights is not None:
         # float32 holds every id exactly, so ids and weights can share one collective.
@@ -81,11 +80,13 @@ def deliver(
     rounded = None
     if wire:
         rows = wire.quantize_rows(jax.lax.stop_gradient(x), call=call)
-        values, scales, slots = send(itinerary, rows.values, rows.scales.T, slots)
+        values, scales, slots = call.named(
+            send(itinerary, rows.values, rows.scales.T, slots), RECEIVED_NAME
+        )
         rounded = QuantizedRows(values, scales.T)
         x = _as_if_sent(send, itinerary, x, rounded.dequantize_like(x))
     else:
-        x, slots = send(itinerary, x, slots)
+        x, slots = call.named(send(itinerary, x, slots), RECEIVED_NAME)
 
     ids, weights = (slots, None) if weights is None else jnp.split(slots, 2, axis=1)
     ids = jnp.where(primitives.arrived(itinerary, layout)[:, None], ids, -1).astype(jnp.int32)

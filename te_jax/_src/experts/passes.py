@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 
-from te_jax._src.core.arrays import PREACTIVATION_NAME, take
+from te_jax._src.core.arrays import take
 from te_jax._src.core.dtypes import wide_dtype, widen
+from te_jax._src.core.remat import PREACTIVATION_NAME
 from te_jax._src.experts import primitives as stages
 from te_jax._src.experts import quantized
 from te_jax._src.experts.activations import Own, activate_rows
@@ -62,7 +62,7 @@ class Batch:
         else:
             rows, *kept = self._with_built_in_activation(spec, _values(params), before, keep)
         y = sum_slots(rows, self.plan, after, into, call=spec.call)
-        return y, checkpoint_name(kept[0], PREACTIVATION_NAME) if keep else None
+        return y, spec.call.named(kept[0], PREACTIVATION_NAME) if keep else None
 
     def backward(
         self,

@@ -10,15 +10,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 from jax.interpreters import ad
 
-from te_jax._src.core.arrays import ROUTING_NAME
 from te_jax._src.core.call import Call
 from te_jax._src.core.choice import Choice, select_native
 from te_jax._src.core.dtypes import wide_dtype
 from te_jax._src.core.partitioning import Partitioning, Types
 from te_jax._src.core.primitive import Primitive, sum_of
+from te_jax._src.core.remat import ROUTING_NAME
 from te_jax._src.permute import ffi, reference
 from te_jax._src.permute.plan import Plan
 
@@ -41,7 +40,7 @@ class _Form(NamedTuple):
 def sort_slots(expert_ids: jax.Array, num_experts: int, *, call: Call) -> Plan:
     """The plan that sorts the slots of int32 `expert_ids` [T, k] by expert, stably."""
     plan = Plan(*sort_p(_Ids(expert_ids), num_experts=num_experts, call=call))
-    return checkpoint_name(plan, ROUTING_NAME)
+    return call.named(plan, ROUTING_NAME)
 
 
 def gather_rows(

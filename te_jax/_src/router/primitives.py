@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 
-from te_jax._src.core.arrays import ROUTING_NAME
 from te_jax._src.core.call import Call
 from te_jax._src.core.checks import MAX_ROWS
 from te_jax._src.core.choice import Choice, Target, select_native
 from te_jax._src.core.partitioning import Partitioning, Types
 from te_jax._src.core.primitive import Primitive
+from te_jax._src.core.remat import ROUTING_NAME
 from te_jax._src.router import ffi, reference
 from te_jax._src.router.config import RouterConfig
 from te_jax._src.router.reference import Sums
@@ -163,7 +162,7 @@ def _jvp(
     operands: Operands, tangents: Operands, *, router: RouterConfig, kept: int, **params: Any
 ) -> tuple[Sequence[Any], Sequence[Any]]:
     ids, weights, *sums = route_p(operands, router=router, kept=kept, **params)
-    ids, weights = checkpoint_name((ids, weights), ROUTING_NAME)
+    ids, weights = params["call"].named((ids, weights), ROUTING_NAME)
     if tangents.logits is None:
         return [ids, weights, *sums], [None] * 5
 

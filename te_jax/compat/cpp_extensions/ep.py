@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec
 from te_jax._src.core import checks
 from te_jax._src.core.call import Call
 from te_jax._src.core.checks import check_integer
-from te_jax.compat import _alignment, _exchange
+from te_jax.compat import _alignment, _exchange, _missing
 from te_jax.compat._ranks import Ranks
 
 __all__ = [
@@ -24,8 +24,13 @@ __all__ = [
     "ep_combine_fwd",
     "ep_dispatch_fwd",
     "ep_prepare",
+    "ep_prepare_and_dispatch_fwd",
     "get_ep_config",
 ]
+
+__getattr__ = _missing.getattr_of(__name__)
+
+_INT32 = 2  # In TransformerEngine's numbering of dtypes.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,10 +51,14 @@ class EpConfig:
 
 @dataclasses.dataclass(frozen=True)
 class EpLayerConfig:
-    """One layer's experts a token, and the multiple of rows to which each expert is padded."""
+    """One layer's experts a token, and the multiple of rows to which each expert is padded.
+
+    `topk_idx_dtype` is ignored: the ids may have any integer dtype.
+    """
 
     top_k: int
     dispatch_output_per_expert_alignment: int = 0
+    topk_idx_dtype: int = _INT32
 
     def __post_init__(self) -> None:
         check_integer("top_k", self.top_k, 1, checks.MAX_TOP_K)
@@ -154,6 +163,21 @@ def ep_dispatch_fwd(
     if not config.drop_on_overflow and recv_capacity_per_rank < worst_case:
         handle_mem = _exchange.refuse_overflow(handle_mem, exchange)
     return _exchange.dispatch(handle_mem, tokens, topk_weights, exchange)
+
+
+def ep_prepare_and_dispatch_fwd(
+    cfg: EpLayerConfig,
+    topk_idx: jax.Array,
+    tokens: jax.Array,
+    topk_weights: jax.Array,
+    recv_capacity_per_rank: int,
+) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array]:
+    """`ep_dispatch_fwd`'s two results, and then `ep_prepare`'s three."""
+    token_counts, total_recv_tokens, handle_mem = ep_prepare(cfg, topk_idx)
+    received = ep_dispatch_fwd(
+        cfg, handle_mem, topk_idx, tokens, topk_weights, recv_capacity_per_rank
+    )
+    return *received, token_counts, total_recv_tokens, handle_mem
 
 
 def ep_combine_fwd(

@@ -1,7 +1,7 @@
 """`explain`: what each te_jax call in a function would run on, without running anything."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -56,8 +56,12 @@ class Report:
             )
             for call in self.calls
         ]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+        return as_table(table)
+
+
+def as_table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> Report:

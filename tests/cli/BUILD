@@ -11,5 +11,8 @@ py_library(
 pytest_tests(
     name = "cli",
     srcs = glob(["*_test.py"]),
-    deps = [":cluster_process"],
+    deps = [
+        ":cluster_process",
+        "//te_jax:compat",
+    ],
 )

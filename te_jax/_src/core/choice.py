@@ -1,6 +1,7 @@
 """What a call is compiled for, and what was chosen for it."""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
 
@@ -73,10 +74,16 @@ def select_native(target: Target, *_: object, call: Call, **__: object) -> Choic
     return Choice("v2", "the platform is cuda")
 
 
+# Each is told of every choice that is lowered.
+listeners: list[Callable[[Choice, Call], None]] = []
+
+
 def announce(choice: Choice, call: Call) -> None:
     """Raises a choice's refusal, or warns of a fallback once for each call site."""
     if choice.refusal:
         raise RuntimeError(f"te_jax refuses {call}: {choice.refusal}.")
+    for listener in listeners:
+        listener(choice, call)
     if choice.is_fallback:
         cost = "waits for the host and is not graph-safe" if choice.backend == "v1" else "is slow"
         warn_once(call, f"falls back to the {choice.backend} backend, which {cost}", choice.reason)

@@ -35,6 +35,7 @@ class QuantizerSet:
 
 
 noop_quantizer_set = QuantizerSet(None, None, None)
+_NoQuantizers = QuantizerSet  # Its name in pickles of format 1.
 
 
 class QuantizerFactory:

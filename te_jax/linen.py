@@ -172,12 +172,13 @@ class MoE(nn.Module):
         update_bias: bool = False,
         expert_ids: jax.Array | None = None,
         return_routing: bool = False,
+        router_input: jax.Array | None = None,
     ) -> tuple[jax.Array, te.MoEStats]:
         """Maps x [...,H] to the same shape. The losses are in the statistics, unscaled.
 
-        `mask`, `expert_ids` and `return_routing` are as in `te_jax.moe`. With `update_bias`, the
-        selection bias then takes a step towards an even load, which is that of `expert_ids` if they
-        are given. "router_state" must then be mutable.
+        With `update_bias`, the selection bias then takes a step towards an even load, which is
+        that of `expert_ids` if they are given. "router_state" must then be mutable.
+        The other arguments are as in `te_jax.moe`.
         """
         layout = _Layout(self.parallel, self.logical_axes)
         initial_value = flax_variables.initial_values(
@@ -211,6 +212,7 @@ class MoE(nn.Module):
             parallel=self.parallel,
             expert_ids=expert_ids,
             return_routing=return_routing,
+            router_input=router_input,
         )
         if update_bias and bias is not None and not self.is_initializing():
             bias.value = flax_bias.updated_bias(

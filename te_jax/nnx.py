@@ -111,12 +111,12 @@ class MoE(nnx.Module):
         update_bias: bool = False,
         expert_ids: jax.Array | None = None,
         return_routing: bool = False,
+        router_input: jax.Array | None = None,
     ) -> tuple[jax.Array, te.MoEStats]:
         """Maps x [...,H] to the same shape. The losses are in the statistics, unscaled.
 
-        `mask`, `expert_ids` and `return_routing` are as in `te_jax.moe`. With `update_bias`, the
-        selection bias then takes a step towards an even load, which is that of `expert_ids` if they
-        are given.
+        With `update_bias`, the selection bias then takes a step towards an even load, which is
+        that of `expert_ids` if they are given. The other arguments are as in `te_jax.moe`.
         """
         params = self.to_params()
         y, stats = te.moe(
@@ -127,6 +127,7 @@ class MoE(nnx.Module):
             parallel=self.parallel,
             expert_ids=expert_ids,
             return_routing=return_routing,
+            router_input=router_input,
         )
         if update_bias and params.selection_bias is not None:
             bias = flax_bias.updated_bias(

@@ -120,6 +120,22 @@ def with_further_axes(case, seed):
     return dataclasses.replace(case, config=config, parallel=parallel, axis_types=axis_types)
 
 
+def with_further_options(case, seed):
+    """Adds what a few families of models need."""
+    rng, config = np.random.default_rng([seed, 2]), case.config
+    changes = {"use_expert_scale": True, "needs_router_input": bool(rng.integers(2))}
+    if config.shared_expert_size:
+        is_gated = case.own_activation or config.activation in plain_layer.GATED
+        changes["shared_expert_scale"] = 0.5
+        if is_gated == (config.activation in plain_layer.GATED):
+            changes["shared_activation"] = "geglu" if is_gated else "gelu"
+    return dataclasses.replace(case, config=dataclasses.replace(config, **changes))
+
+
+def seen_by_router(case, x):
+    return -x if case.config.needs_router_input else x
+
+
 def normalized(gain, z):
     """An activation that has a parameter, and is singular at 0."""
     z = z / jnp.linalg.norm(z, axis=1, keepdims=True) ** 0.5
@@ -194,7 +210,9 @@ def run(case, devices, x, params, gain, mask, ids, dy):
         if case.entry == "parts":
             return in_parts(x, params, config, given, case.parallel)
         replayed = ids if case.entry == "replay" else None
-        return te.moe(x, params, config, mask=given, parallel=case.parallel, expert_ids=replayed)
+        options = {"mask": given, "parallel": case.parallel, "expert_ids": replayed}
+        seen = seen_by_router(case, x) if config.needs_router_input else None
+        return te.moe(x, params, config, router_input=seen, **options)
 
     def step(dy, *primals):
         return with_gradients(wrapped(case.wrap, layer), dy, *primals)
@@ -234,7 +252,8 @@ def expected(case, groups, x, params, gain, mask, ids, dy):
     x, params, gain, dy = jax.tree.map(np.float64, (x, params, gain, dy))
     x, dy, mask = np.nan_to_num(x).reshape(-1, HIDDEN), dy.reshape(-1, HIDDEN), mask.ravel()
     ids = np.int32(ids.reshape(len(x), -1))
-    ids = ids if case.entry == "replay" else plain_layer.choose(x, params, case.config)
+    if case.entry != "replay":
+        ids = plain_layer.choose(seen_by_router(case, x), params, case.config)
     chosen, sequences = (
         (ids[..., None] == np.arange(EXPERTS)).any(1),
         np.flatnonzero(mask) // LENGTH,
@@ -243,9 +262,8 @@ def expected(case, groups, x, params, gain, mask, ids, dy):
     np.put_along_axis(kept, ids, kept_slots(case, groups, ids, mask), 1)
 
     def layer(x, params, gain):
-        return plain_layer.moe(
-            x, params, with_activation(case, gain), chosen[mask], kept[mask], sequences
-        )
+        seen, config = seen_by_router(case, x), with_activation(case, gain)
+        return plain_layer.moe(x, seen, params, config, chosen[mask], kept[mask], sequences)
 
     with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
         step = jax.jit(with_gradients, static_argnums=0)
@@ -259,6 +277,8 @@ def expected(case, groups, x, params, gain, mask, ids, dy):
 def check(seed, platform):
     case, devices = draw(seed, on_gpu=platform == "cuda"), jax.devices(platform)
     case = with_further_axes(case, seed) if seed % 4 == 3 else case
+    if seed % 3 == 1 and case.entry != "parts":
+        case = with_further_options(case, seed)
     print(case)
     arrays = inputs(case, seed)
     actual = run(case, devices, *arrays)

@@ -53,24 +53,27 @@ def choose(x, params, config):
     return oracle.route(logits_of(x, params), config.router, params.selection_bias).expert_ids
 
 
-def moe(x, params, config, chosen, kept, sequences):
+def moe(x, seen, params, config, chosen, kept, sequences):
     """y and the statistics for real tokens x [T, H], whose `chosen` experts [T, E] are given.
 
     `kept` is `chosen` without the slots that are dropped, and `sequences` numbers each token's.
+    `seen` is what the router reads.
     """
-    router, logits = config.router, logits_of(x, params)
+    router, logits = config.router, logits_of(seen, params)
     scores = SCORES[router.score](logits)
     weights = scores * chosen
     weights = router.scale * (
         weights / weights.sum(1, keepdims=True) if router.normalize else weights
     )
 
+    weights *= 1 if params.expert_scale is None else params.expert_scale
     weights, used = weights.T[..., None], kept.T[..., None]
     before, after = (jnp.where(used, weights, 1), 1) if config.weight_input else (1, weights)
     y = (used * after * _expert(before * x[None], params.experts, config.activation)).sum(0)
     if params.shared is not None:
         gate = 1 if params.shared_gate is None else jax.nn.sigmoid(x @ params.shared_gate)[:, None]
-        y += gate * _expert(x, params.shared, config.activation)
+        activation = config.shared_activation or config.activation
+        y += gate * config.shared_expert_scale * _expert(x, params.shared, activation)
 
     shares = scores / scores.sum(1, keepdims=True)
     sequences = sequences * config.balance_per_sequence

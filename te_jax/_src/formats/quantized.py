@@ -129,6 +129,11 @@ class QuantizedWeights:
         return f"QuantizedWeights({shape}, gated={self.gated})"
 
 
+def is_quantized(node: object) -> bool:
+    """For `is_leaf`."""
+    return isinstance(node, QuantizedWeights)
+
+
 def as_frozen(name: str, weights: QuantizedWeights) -> QuantizedWeights:
     """A caller's weights, checked, since anyone can replace a pytree's leaves."""
     weights = jax.tree.map(lambda leaf: checks.as_array(name, leaf), weights)

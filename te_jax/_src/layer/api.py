@@ -36,6 +36,7 @@ class _MoESpec(LayerSpec):
     router: RouterConfig
     balance_per_sequence: bool
     return_routing: bool
+    shared_expert_scale: float
 
 
 def moe(
@@ -47,6 +48,7 @@ def moe(
     parallel: ExpertParallel | None = None,
     expert_ids: ArrayLike | None = None,
     return_routing: bool = False,
+    router_input: ArrayLike | None = None,
 ) -> tuple[jax.Array, MoEStats]:
     """A Mixture-of-Experts layer.
 
@@ -61,6 +63,7 @@ def moe(
       expert_ids: [..., k] integers that replace the router's choice, as in `route`. The router
         still weighs them, and gets its gradient.
       return_routing: Whether `stats.routing` has each token's ids, weights and logits.
+      router_input: What the router reads in place of `x`, and of the same shape.
 
     Returns:
       The output, of `x`'s shape and dtype, and the statistics.
@@ -79,17 +82,30 @@ def moe(
     params = as_moe_params(params, config, activation.is_gated)
     if expert_ids is not None:
         expert_ids = checks.as_expert_ids(expert_ids, tokens, config.num_experts, call, top_k)
+    elif config.needs_expert_ids:
+        raise ValueError("This layer's router does not choose the experts, so pass expert_ids.")
+    if router_input is not None:
+        router_input = checks.as_float("router_input", router_input)
+        if router_input.shape != x.shape:
+            raise ValueError(
+                f"router_input must have x's shape {list(x.shape)}; got {list(router_input.shape)}."
+            )
+    elif config.needs_router_input:
+        raise ValueError("This layer's router does not read x, so pass router_input.")
+    shared = config.shared_activation
     spec = _MoESpec(
         experts=_experts_spec(
             call, x, params.experts, activation, config.weight_input, config.quantization
         ),
         num_experts=config.num_experts,
         parallel=parallel,
+        shared_activation=None if shared is None else resolve(shared, config.shared_expert_size)[0],
+        shared_expert_scale=config.shared_expert_scale,
         router=config.router,
         balance_per_sequence=config.balance_per_sequence,
         return_routing=checks.as_bool("return_routing", return_routing),
     )
-    per_token = checks.as_mask(mask, tokens), expert_ids
+    per_token = checks.as_mask(mask, tokens), expert_ids, router_input
     others = dataclasses.replace(params, experts=None, shared=None)  # type: ignore[arg-type]
     y, routing, stats = on_each_device(
         _moe, spec, Inputs(x, per_token, params.experts, held, params.shared, others)
@@ -98,13 +114,15 @@ def moe(
 
 
 def _moe(spec: _MoESpec, inputs: Inputs) -> Outputs:
-    (mask, given_ids), params, call = inputs.per_token, inputs.others, spec.experts.call
+    (mask, given_ids, router_input), params = inputs.per_token, inputs.others
+    call = spec.experts.call
     leading, placement = inputs.x.shape[:-1], spec.placement
     # The dense products' weight gradients would turn a masked NaN times zero into NaN.
     x = _as_rows(without_masked(inputs.x, mask))
 
     with jax.named_scope("router"):
-        logits = add_bias(exact_product(x, params.router, call), params.router_bias)
+        seen = x if router_input is None else _as_rows(without_masked(router_input, mask))
+        logits = add_bias(exact_product(seen, params.router, call), params.router_bias)
         logits = logits.astype(jnp.float32).reshape(*leading, spec.num_experts)
         operands = Operands(logits, params.selection_bias, mask, given_ids)
         routing = route_checked(
@@ -115,14 +133,17 @@ def _moe(spec: _MoESpec, inputs: Inputs) -> Outputs:
             per_sequence=spec.balance_per_sequence,
         )
     ids, weights = routing.expert_ids, routing.weights
+    if params.expert_scale is not None:
+        weights *= _scales_of_slots(params.expert_scale, ids)
 
     def both_kinds(x: jax.Array, ids: jax.Array, weights: jax.Array, real: Any) -> Any:
         with jax.named_scope("experts"):
             y, dropped = routed_experts(spec, inputs, x, ids, weights)
         if inputs.shared is not None:
             with jax.named_scope("shared_expert"):
-                holding = spec.experts.holding(inputs.activation)
-                term = shared_expert(x, real, inputs.shared, params.shared_gate, holding)
+                gate, scale = params.shared_gate, spec.shared_expert_scale
+                holding = spec.shared.holding(inputs.activation)
+                term = shared_expert(x, real, inputs.shared, gate, scale, holding)
                 y += on_first(placement.replicas, term)
         return y, dropped
 
@@ -136,6 +157,13 @@ def _moe(spec: _MoESpec, inputs: Inputs) -> Outputs:
     )
     stats = MoEStats(routing.balance_loss, routing.z_loss, routing.counts, dropped)
     return Outputs(y.reshape(inputs.x.shape), record, stats)
+
+
+def _scales_of_slots(scales: jax.Array, ids: jax.Array) -> jax.Array:
+    """`scales[ids]`, as a sum: a gather's gradient would add in an order that varies on a GPU."""
+    shape = (*ids.shape, len(scales))
+    is_own = ids[..., None] == jax.lax.broadcasted_iota(ids.dtype, shape, ids.ndim)
+    return jnp.where(is_own, jnp.broadcast_to(scales.astype(jnp.float32), shape), 0).sum(-1)
 
 
 def experts(

@@ -1,11 +1,12 @@
 """A layer's configuration."""
 
 import dataclasses
+import math
 from typing import Any
 
 from te_jax._src.core import checks
 from te_jax._src.core.checks import check_integer
-from te_jax._src.experts.activations import Activation, resolve
+from te_jax._src.experts.activations import Activation, is_cacheable, resolve
 from te_jax._src.formats.recipes import check_quantization
 from te_jax._src.router.config import RouterConfig, check_router
 
@@ -30,6 +31,11 @@ class MoEConfig:
       separate_gate: Whether `wi` and `bi` are `(gate, up)` pairs, in the shared expert too.
       balance_per_sequence: Whether the balance loss is the mean of those of the sequences in
         x [..., S, H], as in DeepSeek-V3, and not one over all the tokens.
+      shared_activation: The shared expert's, if it is not `activation`. It may hold no arrays.
+      shared_expert_scale: Multiplies the shared expert's output.
+      use_expert_scale: Whether each expert has a trained factor for its routing weight.
+      needs_expert_ids: Whether `moe` must be given `expert_ids`, as in hash routing.
+      needs_router_input: Whether `moe` must be given `router_input`.
     """
 
     num_experts: int
@@ -46,6 +52,11 @@ class MoEConfig:
     use_shared_gate: bool = False
     separate_gate: bool = False
     balance_per_sequence: bool = False
+    shared_activation: Activation | None = None
+    shared_expert_scale: float = 1.0
+    use_expert_scale: bool = False
+    needs_expert_ids: bool = False
+    needs_router_input: bool = False
 
     def __post_init__(self) -> None:
         check_integer("num_experts", self.num_experts, 1, checks.MAX_GROUPS)
@@ -63,6 +74,22 @@ class MoEConfig:
             raise ValueError(f"separate_gate needs a gated activation; got {self.activation!r}.")
         if self.use_shared_gate and not self.shared_expert_size:
             raise ValueError("use_shared_gate needs a shared expert, but shared_expert_size is 0.")
+        scale = checks.as_number("shared_expert_scale", self.shared_expert_scale)
+        if not math.isfinite(scale):
+            raise ValueError(f"shared_expert_scale must be finite; got {scale}.")
+        object.__setattr__(self, "shared_expert_scale", scale)
+        if self.shared_activation is not None:
+            self._check_shared_activation(activation.is_gated)
+
+    def _check_shared_activation(self, is_gated: bool) -> None:
+        if not self.shared_expert_size:
+            raise ValueError("shared_activation is given, but shared_expert_size is 0.")
+        assert self.shared_activation is not None
+        shared, arrays = resolve(self.shared_activation, self.shared_expert_size)
+        if arrays or not is_cacheable(shared):
+            raise ValueError("shared_activation must be hashable, and hold no arrays.")
+        if shared.is_gated != is_gated:
+            raise ValueError("shared_activation and activation must both be gated, or neither.")
 
 
 def check_config(config: Any) -> None:

@@ -24,7 +24,7 @@ Place = Callable[[str, Any], Any]
 # The one variable that is state and not a parameter.
 SELECTION_BIAS = "selection_bias"
 
-_ROUTER_NAMES = ("router", "router_bias", SELECTION_BIAS, "shared_gate")
+_ROUTER_NAMES = ("router", "router_bias", SELECTION_BIAS, "shared_gate", "expert_scale")
 _EXPERT_NAMES = tuple(field.name for field in dataclasses.fields(ExpertParams))
 _KERNELS = ("router", "wi", "wo", "shared_wi", "shared_wo", "shared_gate")
 # The variables that a separate gate has in place of each joined one.

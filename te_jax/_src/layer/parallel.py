@@ -100,8 +100,8 @@ class ExpertParallel:
         return tuple(dict.fromkeys(named + self.data_axes + self.expert_axes * self.exchanges))
 
 
-def check_parallel(parallel: Any) -> None:
-    if not isinstance(parallel, ExpertParallel | None):
+def check_parallel(parallel: Any, *, may_be_none: bool = True) -> None:
+    if not (isinstance(parallel, ExpertParallel) or (parallel is None and may_be_none)):
         raise TypeError(f"parallel must be an ExpertParallel; got {type(parallel).__name__}.")
 
 

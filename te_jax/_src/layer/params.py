@@ -10,15 +10,16 @@ from jax.typing import DTypeLike
 
 from te_jax._src.core import checks
 from te_jax._src.core.meshes import born_sharded
+from te_jax._src.core.pytrees import register_with_optional_last
 from te_jax._src.experts.activations import input_width, resolve
 from te_jax._src.experts.params import ExpertParams, as_expert_params, is_pair
-from te_jax._src.formats.quantized import QuantizedWeights
+from te_jax._src.formats.quantized import is_quantized
 from te_jax._src.layer import splits
 from te_jax._src.layer.config import MoEConfig, check_config
 from te_jax._src.layer.parallel import ExpertParallel, check_parallel
 
 
-@jax.tree_util.register_dataclass
+@register_with_optional_last
 @dataclasses.dataclass(frozen=True)
 class MoEParams:
     """A layer's parameters. Those that its configuration does not ask for are None.
@@ -31,6 +32,7 @@ class MoEParams:
         and `update_selection_bias`.
       shared: The shared expert, without the E axis.
       shared_gate: [H].
+      expert_scale: [E], which multiplies each expert's routing weight.
     """
 
     router: jax.Array
@@ -39,6 +41,7 @@ class MoEParams:
     selection_bias: jax.Array | None = None
     shared: ExpertParams | None = None
     shared_gate: jax.Array | None = None
+    expert_scale: jax.Array | None = None
 
 
 def init_moe(
@@ -48,7 +51,7 @@ def init_moe(
     *,
     parallel: ExpertParallel | None = None,
 ) -> MoEParams:
-    """New parameters: normal weights of variance 1 / fan-in, and zero biases.
+    """New parameters: normal weights of variance 1 / fan-in, zero biases and scales of one.
 
     A separate gate has the values of the joined one's halves.
     `selection_bias` is float32 whatever `dtype` is, since its steps are too small for less.
@@ -93,6 +96,7 @@ def _initial(config: MoEConfig, dtype: DTypeLike, key: jax.Array) -> MoEParams:
         selection_bias=jnp.zeros(num_experts, jnp.float32) if config.use_selection_bias else None,
         shared=expert((), config.shared_expert_size) if config.shared_expert_size else None,
         shared_gate=matrix((hidden_size,), hidden_size) if config.use_shared_gate else None,
+        expert_scale=jnp.ones(num_experts, dtype) if config.use_expert_scale else None,
     )
 
 
@@ -116,8 +120,7 @@ def param_specs(params: Any, parallel: ExpertParallel) -> Any:
         is no part of an expert is replicated.
       parallel: As for `moe`.
     """
-    if not isinstance(parallel, ExpertParallel):
-        raise TypeError(f"parallel must be an ExpertParallel; got {type(parallel).__name__}.")
+    check_parallel(parallel, may_be_none=False)
 
     def is_experts(node: Any) -> bool:
         return isinstance(node, ExpertParams)
@@ -139,9 +142,6 @@ def trainable(params: Any) -> Any:
     Args:
       params: A `MoEParams`, or any pytree, such as a whole model's parameters.
     """
-
-    def is_quantized(node: Any) -> bool:
-        return isinstance(node, QuantizedWeights)
 
     def mask(path: Any, node: Any) -> Any:
         names = [jax.tree_util.keystr((key,), simple=True) for key in path]
@@ -192,4 +192,5 @@ def as_moe_params(params: Any, config: MoEConfig, is_gated: bool) -> MoEParams:
         selection_bias=array("selection_bias", "E", "use_selection_bias"),
         shared=expert("shared", "", config.shared_expert_size) if has_shared else None,
         shared_gate=array("shared_gate", "H", "use_shared_gate"),
+        expert_scale=array("expert_scale", "E", "use_expert_scale"),
     )

@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 
 from te_jax._src.core import stages, versions
 from te_jax._src.core.meshes import axes_of, device_count, explicit_part, mesh_of, vary_over
-from te_jax._src.experts.activations import Own, is_cacheable
+from te_jax._src.experts.activations import BuiltIn, Own, is_cacheable
 from te_jax._src.experts.params import ExpertParams
 from te_jax._src.experts.spec import ExpertsSpec
 from te_jax._src.layer import splits
@@ -31,6 +31,12 @@ class LayerSpec:
     num_experts: int
     parallel: ExpertParallel | None
     placement: Placement = Placement()  # noqa: RUF009
+    shared_activation: BuiltIn | Own | None = None  # If it is not the routed experts'
+
+    @property
+    def shared(self) -> ExpertsSpec:
+        activation = self.shared_activation or self.experts.activation
+        return dataclasses.replace(self.experts, activation=activation)
 
 
 class Inputs(NamedTuple):
@@ -66,11 +72,10 @@ def on_each_device(body: Body, spec: LayerSpec, inputs: Inputs) -> Outputs:
     mapped = versions.axes_of_vmaps()
     if parallel:
         splits.check_mesh(mesh, parallel, mapped)
-        for params in filter(None, (inputs.experts, inputs.shared)):
-            splits.check_tensor_split(
-                params, spec.experts, device_count(mesh, parallel.tensor_axes)
-            )
-            splits.check_sizes(params, mesh, parallel)
+        for params, their in (inputs.experts, spec.experts), (inputs.shared, spec.shared):
+            if params:
+                splits.check_tensor_split(params, their, device_count(mesh, parallel.tensor_axes))
+                splits.check_sizes(params, mesh, parallel)
     placement = place_tokens(x, mesh, parallel, mapped)
     if x.size == 0:  # XLA crashes if an empty array crosses a shard_map.
         inputs = jax.reshard(inputs, jax.NamedSharding(mesh, P())) if mesh.explicit_axes else inputs

@@ -23,6 +23,7 @@ def shared_expert(
     mask: jax.Array | None,
     params: ExpertParams,
     gate: jax.Array | None,
+    scale: float,
     spec: ExpertsSpec,
 ) -> jax.Array:
     """[T, H], which is zero for the tokens that `mask` leaves out."""
@@ -43,6 +44,8 @@ def shared_expert(
     y = dense(
         jax.checkpoint(activation, prevent_cse=False)(preactivation, mask), params.wo, params.bo
     )
+    if scale != 1:
+        y = (widen(y) * scale).astype(y.dtype)
     if gate is not None:
         y = jax.checkpoint(_gated, prevent_cse=False)(y, exact_product(x, gate[:, None], spec.call))
     return y if mask is None else jnp.where(mask[:, None], y, 0)

@@ -17,7 +17,7 @@ from te_jax._src.experts.params import ExpertParams, is_pair
 from te_jax._src.experts.prepared import Prepared
 from te_jax._src.experts.spec import ExpertsSpec
 from te_jax._src.formats.blocks import BLOCK
-from te_jax._src.formats.quantized import QuantizedWeights
+from te_jax._src.formats.quantized import QuantizedWeights, is_quantized
 from te_jax._src.layer.parallel import ExpertParallel
 from te_jax._src.layer.placement import Placement
 from te_jax._src.layer.shares import on_first
@@ -100,8 +100,8 @@ def check_tensor_split(params: ExpertParams, spec: ExpertsSpec, devices: int) ->
             "Use a named activation or a SwiGLU."
         )
     *experts, width, _ = params.wo.shape
-    parts = jax.tree.leaves(params, is_leaf=_is_quantized)
-    has_blocks = any(map(_is_quantized, parts)) or (experts and spec.recipe.weights)
+    parts = jax.tree.leaves(params, is_leaf=is_quantized)
+    has_blocks = any(map(is_quantized, parts)) or (experts and spec.recipe.weights)
     if has_blocks and width % (devices * BLOCK):
         raise ValueError(
             f"In FP8, each of the {devices} devices of tensor_axes needs whole blocks of {BLOCK}, "
@@ -127,7 +127,7 @@ def for_use(
         return array
 
     def usable(name: str, part: Any) -> Any:
-        if _is_quantized(part):
+        if is_quantized(part):
             devices = jax.lax.axis_size(placement.tensor) if name == "wo" else 1
             return dataclasses.replace(part, _k=part.shape[-2] // devices)
         if name == "bo":
@@ -145,12 +145,8 @@ def for_use(
     return _map_parts(usable, params)
 
 
-def _is_quantized(node: Any) -> bool:
-    return isinstance(node, QuantizedWeights)
-
-
 def _map_parts(function: Callable[[str, Any], Any], params: ExpertParams) -> Any:
     """Applies `function(the field's name, part)` to each array or `QuantizedWeights`."""
     return jax.tree.map_with_path(
-        lambda path, part: function(path[0].name, part), params, is_leaf=_is_quantized
+        lambda path, part: function(path[0].name, part), params, is_leaf=is_quantized
     )

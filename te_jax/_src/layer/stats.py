@@ -1,10 +1,10 @@
 """What a layer reports beside its output."""
 
 import dataclasses
-from typing import Any
 
 import jax
-from jax.tree_util import GetAttrKey
+
+from te_jax._src.core.pytrees import register_with_optional_last
 
 
 @jax.tree_util.register_dataclass
@@ -23,7 +23,7 @@ class RoutingRecord:
     logits: jax.Array
 
 
-@jax.tree_util.register_pytree_with_keys_class
+@register_with_optional_last
 @dataclasses.dataclass(frozen=True)
 class MoEStats:
     """What a layer reports beside its output, over all real tokens.
@@ -41,13 +41,3 @@ class MoEStats:
     counts: jax.Array
     dropped: jax.Array
     routing: RoutingRecord | None = None
-
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[()]]:
-        """An absent `routing` is no child, since Orbax would then miss it in older checkpoints."""
-        names = [field.name for field in dataclasses.fields(self)]
-        names = names[:-1] if self.routing is None else names
-        return [(GetAttrKey(name), getattr(self, name)) for name in names], ()
-
-    @classmethod
-    def tree_unflatten(cls, _: tuple[()], children: Any) -> "MoEStats":
-        return cls(*children)

@@ -89,3 +89,13 @@ py_binary(
         "//te_jax",
     ],
 )
+
+py_binary(
+    name = "load_memory",
+    testonly = True,
+    srcs = ["load_memory.py"],
+    deps = [
+        "//te_jax:hf",
+        "//tests/ep:support",
+    ],
+)

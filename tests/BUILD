@@ -39,6 +39,7 @@ py_test(
     deps = [
         "//te_jax",
         "//tests/ep:support",
+        "//tests/hf:support",
         "//tests/support",
     ],
 )

@@ -54,21 +54,10 @@ def rank_environment(transport, rank):
 def run_rank(rank, coordinator, transport, only):
     # The launcher has no use for JAX, which is slow to import.
     import jax
-    from jaxlib import _jax
 
     from tests.ep import rank_checks
 
-    # JAX gives gloo no host name, and it would listen on whatever the machine's resolves to.
-    gloo = _jax.make_gloo_tcp_collectives
-    _jax.make_gloo_tcp_collectives = functools.partial(gloo, hostname="127.0.0.1")
-    jax.distributed.initialize(
-        coordinator,
-        RANKS,
-        rank,
-        local_device_ids=[0],
-        cluster_detection_method="deactivate",
-        coordinator_bind_address=coordinator,
-    )
+    launcher.join(rank, RANKS, coordinator)
     assert jax.default_backend() == ("gpu" if transport else "cpu")
     assert jax.device_count() == jax.process_count() == RANKS
     for check in [getattr(rank_checks, only)] if only else rank_checks.CHECKS:

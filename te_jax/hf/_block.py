@@ -1,41 +1,57 @@
 """Finds the tensors of one layer's MoE block, and sees that none of them is left out."""
 
-import collections
+import functools
 import itertools
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
+from typing import NamedTuple
 
-import numpy as np
-from jax.typing import DTypeLike
-
-from te_jax.hf._checkpoint import Checkpoint
-
-PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+from te_jax.hf._checkpoint import Checkpoint, Tensor
 
 # What torch.compile, DDP, FSDP and activation checkpointing put into names, at any depth.
 _WRAPPERS = {"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 # The language model's layers, whether it was saved bare, with a head or beside a vision model.
 _NAME = re.compile(
-    r"(?P<prefix>(?:model\.|language_model\.)*layers\.(?P<layer>\d+)\.(?P<block>[^.]+)\.)"
-    r"(?P<tensor>.+)"
+    r"(?P<prefix>(?:(?:backbone|language_model|llm|model|model\.decoder|thinker|transformer)\.)*"
+    r"(?:layers|blocks)\.(?P<layer>\d+)\.)(?P<module>[^.]+)\.(?P<rest>.+)"
 )
+# A dense layer has no tensor that starts with one of these.
+_SIGNS_OF_MOE = ("experts.", "gate.", "input_linear.", "router.")
 _MOST_NAMES_SHOWN = 5
+
+
+class Modules(NamedTuple):
+    """The modules of a transformer layer that make up its MoE block.
+
+    Attributes:
+      blocks: The names that the block itself has had.
+      beside: Those that lie outside it, such as Granite's shared expert.
+    """
+
+    blocks: tuple[str, ...] = ("mlp", "block_sparse_moe", "feed_forward", "ffn", "mixer", "moe")
+    beside: tuple[str, ...] = ()
+
+    def name_within(self, match: re.Match[str]) -> str | None:
+        if match["module"] in self.blocks:
+            return match["rest"]
+        return f"{match['module']}.{match['rest']}" if match["module"] in self.beside else None
 
 
 class Block:
     """One MoE block's tensors, by their names within it, such as "gate.weight"."""
 
-    def __init__(self, checkpoint: Checkpoint, layer: int, block_names: Collection[str]) -> None:
+    def __init__(self, checkpoint: Checkpoint, layer: int, modules: Modules) -> None:
         self.source = checkpoint.source.name
         self._checkpoint = checkpoint
         self._layer = layer
-        self._block_names = block_names
+        self._modules = modules
         self._used: set[str] = set()
         self._stored_names: dict[str, str] = {}
-        for stored, match in _find_block(checkpoint, layer, block_names).items():
-            if (other := self._stored_names.setdefault(match["tensor"], stored)) != stored:
+        for stored, name in _find_block(checkpoint, layer, modules).items():
+            if (other := self._stored_names.setdefault(name, stored)) != stored:
                 raise ValueError(f"{self.source} has one tensor twice, as {other} and {stored}")
-            self._prefix = match["prefix"]
+            if name.startswith(_SIGNS_OF_MOE):
+                self._prefix = _unwrapped(stored).removesuffix(name)
         self._tensors_and_modules = {
             start
             for name in self._stored_names
@@ -55,15 +71,23 @@ class Block:
                 return name
         raise ValueError(f"{self.source} lacks the tensor {self._prefix}{' or '.join(names)}")
 
-    def shape(self, name: str) -> tuple[int, ...]:
-        return self._checkpoint.tensor(self.full_name(name)).shape
+    def peek(self, name: str) -> Tensor:
+        return self._checkpoint.tensor(self.full_name(name))
 
-    def read(
-        self, name: str, shape: tuple[int, ...], dtypes: Mapping[str, DTypeLike]
-    ) -> np.ndarray:
-        """As `Checkpoint.read`."""
+    def take(self, name: str, dtypes: Collection[str], *shapes: tuple[int, ...]) -> Tensor:
+        """A tensor that the layer uses, which must have one of `dtypes` and one of `shapes`."""
+        tensor, where = self.peek(name), f"{self.full_name(name)} in {self.source}"
         self._used.add(self.full_name(name))
-        return self._checkpoint.read(self.full_name(name), shape, dtypes)
+        if tensor.dtype not in dtypes:
+            raise NotImplementedError(
+                f"{where} is stored as {tensor.dtype}, "
+                f"and te_jax reads it only as {', '.join(dtypes)}"
+            )
+        if tensor.shape not in shapes:
+            raise ValueError(
+                f"{where} has shape {list(tensor.shape)}, but config.json implies {list(shapes[0])}"
+            )
+        return tensor
 
     def skip(self, *names: str) -> None:
         """Lets these tensors stay unread, if they exist."""
@@ -82,42 +106,48 @@ class Block:
             )
 
     def _holds(self, name: str) -> bool:
-        match = _parse(name)
+        match = _NAME.fullmatch(_unwrapped(name))
         if match is None:
             return False
-        return int(match["layer"]) == self._layer and match["block"] in self._block_names
+        return int(match["layer"]) == self._layer and bool(self._modules.name_within(match))
 
 
-def _parse(name: str) -> re.Match[str] | None:
-    return _NAME.fullmatch(".".join(part for part in name.split(".") if part not in _WRAPPERS))
+def _unwrapped(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
-def _find_block(
-    checkpoint: Checkpoint, layer: int, block_names: Collection[str]
-) -> dict[str, re.Match[str]]:
-    """The stored names of the layer's MoE tensors, each with its parts."""
-    layers: set[int] = set()
-    moe_layers: set[int] = set()
-    blocks: dict[int, dict[str, re.Match[str]]] = collections.defaultdict(dict)
+@functools.lru_cache(1)  # A checkpoint may have 100,000 tensors, and each layer looks through them.
+def _by_layer(checkpoint: Checkpoint) -> dict[int, dict[str, re.Match[str]]]:
+    layers: dict[int, dict[str, re.Match[str]]] = {}
     for name in checkpoint.files:
-        if match := _parse(name):
-            layers.add(index := int(match["layer"]))
-            if match["block"] in block_names:
-                blocks[index][name] = match
-                if not match["tensor"].startswith(PROJECTIONS):
-                    moe_layers.add(index)
-    if layer in moe_layers:
-        return blocks[layer]
+        if match := _NAME.fullmatch(_unwrapped(name)):
+            layers.setdefault(int(match["layer"]), {})[name] = match
+    return layers
+
+
+def _find_block(checkpoint: Checkpoint, layer: int, modules: Modules) -> dict[str, str]:
+    """The stored names of the layer's MoE tensors, each with its name within the block."""
+    layers = _by_layer(checkpoint)
+
+    def block(index: int) -> dict[str, str]:
+        names = {name: modules.name_within(m) for name, m in layers.get(index, {}).items()}
+        return {stored: name for stored, name in names.items() if name}
+
+    def is_moe(index: int) -> bool:
+        return any(name.startswith(_SIGNS_OF_MOE) for name in block(index).values())
+
+    if is_moe(layer):
+        return block(layer)
     source = checkpoint.source.name
     if not layers:
         raise ValueError(
             f"No tensor of {source} has a name like model.layers.{layer}.*; "
             f"the first are {list(checkpoint.files)[:_MOST_NAMES_SHOWN]}"
         )
-    if layer in blocks:
+    if block(layer):
         problem = "is dense"
     else:
         problem = "has no MoE tensors" if layer in layers else "does not exist"
     raise ValueError(
-        f"Layer {layer} of {source} {problem}; its MoE layers are {sorted(moe_layers)}"
+        f"Layer {layer} of {source} {problem}; its MoE layers are {sorted(filter(is_moe, layers))}"
     )

@@ -2,14 +2,10 @@
 
 import functools
 import json
-import math
-from collections.abc import Mapping
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
-import numpy as np
 import safetensors
-from jax.typing import DTypeLike
 
 from te_jax.hf._sources import Folder, Repository
 
@@ -17,7 +13,7 @@ _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
 
 
-class _Tensor(NamedTuple):
+class Tensor(NamedTuple):
     path: Path
     offset: int
     dtype: str  # as safetensors names it, such as "BF16"
@@ -29,10 +25,10 @@ class Checkpoint:
 
     def __init__(self, source: Folder | Repository) -> None:
         self.source = source
-        self._opened: dict[str, dict[str, _Tensor]] = {}
+        self._opened: dict[str, dict[str, Tensor]] = {}
 
     def read_json(self, name: str) -> dict[str, Any]:
-        path = self._path(name)
+        path = self.path(name)
         try:
             content = json.loads(path.read_bytes())
         except ValueError as error:
@@ -62,7 +58,11 @@ class Checkpoint:
                 )
         return weight_map
 
-    def tensor(self, name: str) -> _Tensor:
+    def weight_files(self) -> list[str]:
+        """The files that hold the tensors, and any index of them."""
+        return [*sorted(set(self.files.values())), *[_INDEX_FILE] * (not self._is_single_file())]
+
+    def tensor(self, name: str) -> Tensor:
         tensor = self._contents(self.files[name]).get(name) if name in self.files else None
         if tensor is None:
             raise ValueError(f"{self.source.name} lacks the tensor {name}")
@@ -71,26 +71,6 @@ class Checkpoint:
     def opened_tensors(self) -> list[str]:
         """The names of all that the files opened so far hold."""
         return [name for tensors in self._opened.values() for name in tensors]
-
-    def read(
-        self, name: str, shape: tuple[int, ...], dtypes: Mapping[str, DTypeLike]
-    ) -> np.ndarray:
-        """The tensor as it is stored, which must be with `shape` and as one of `dtypes`."""
-        tensor = self.tensor(name)
-        if tensor.dtype not in dtypes:
-            raise NotImplementedError(
-                f"{name} in {self.source.name} is stored as {tensor.dtype}, "
-                f"and te_jax reads it only as {', '.join(dtypes)}"
-            )
-        if tensor.shape != shape:
-            raise ValueError(
-                f"{name} in {self.source.name} has shape {list(tensor.shape)}, "
-                f"but config.json implies {list(shape)}"
-            )
-        dtype = np.dtype(dtypes[tensor.dtype])
-        return np.fromfile(tensor.path, dtype, math.prod(shape), offset=tensor.offset).reshape(
-            shape
-        )
 
     def _is_single_file(self) -> bool:
         """As in transformers, the single file wins if there are shards too."""
@@ -102,12 +82,12 @@ class Checkpoint:
                 return False
             raise
 
-    def _contents(self, file: str) -> dict[str, _Tensor]:
+    def _contents(self, file: str) -> dict[str, Tensor]:
         if file not in self._opened:
-            self._opened[file] = _list_tensors(self._path(file))
+            self._opened[file] = _list_tensors(self.path(file))
         return self._opened[file]
 
-    def _path(self, file: str) -> Path:
+    def path(self, file: str) -> Path:
         path = self.source.find(file)
         if path is None:
             raise FileNotFoundError(f"{self.source.name} has no {file}")
@@ -120,7 +100,7 @@ def _stays_inside(file: str) -> bool:
     return bool(path.parts) and not path.anchor and ".." not in path.parts and file.isprintable()
 
 
-def _list_tensors(path: Path) -> dict[str, _Tensor]:
+def _list_tensors(path: Path) -> dict[str, Tensor]:
     """Where a file's tensors lie. safetensors checks the file, but cannot give FP8 to NumPy."""
     try:
         with safetensors.safe_open(path, framework="numpy") as checked:
@@ -132,6 +112,6 @@ def _list_tensors(path: Path) -> dict[str, _Tensor]:
         start = file.tell()
     entries = {name: header[name] for name in names}
     return {
-        name: _Tensor(path, start + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
+        name: Tensor(path, start + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
         for name, entry in entries.items()
     }

@@ -1,146 +1,175 @@
-"""The number formats in which checkpoints store weights."""
+"""The number formats in which checkpoints store weights, and how each is read and written.
 
+Files are mapped only for as long as one matrix takes, so that they do not count as memory.
+"""
+
+import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
 
-import te_jax as te
-from te_jax._src.formats.blocks import BLOCK, num_blocks
 from te_jax._src.formats.quantized import E4M3
-from te_jax.hf._block import Block
-from te_jax.hf._settings import Settings
+from te_jax.hf._checkpoint import Tensor
 
 FLOATS = {"BF16": jnp.bfloat16, "F16": jnp.float16, "F32": jnp.float32}
+E8M0 = jnp.float8_e8m0fnu
+# Where no dtype of safetensors says so, a scale of one byte is a power of two.
+SCALES = FLOATS | {"F8_E8M0": E8M0, "U8": E8M0}
 
-_SCALE_DTYPES = FLOATS | {"F8_E8M0": jnp.float8_e8m0fnu}
-_MXFP4_BLOCK = 32
 _E2M1_MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
-_E2M1 = np.concatenate([_E2M1_MAGNITUDES, -_E2M1_MAGNITUDES])
-# The two numbers in each byte, the low nibble's first.
-_E2M1_PAIRS = np.stack([np.tile(_E2M1, 16), np.repeat(_E2M1, 16)], axis=-1)
+# What each of 16 codes stands for. Two share a byte, with the first in its low half.
+E2M1 = (*_E2M1_MAGNITUDES, *-_E2M1_MAGNITUDES)
+INT4 = tuple(range(-8, 8))
+_FP8_MAX = 448.0
 
 
-class Matrix(NamedTuple):
-    """Weights on the host, outputs first."""
+class Array(NamedTuple):
+    """A tensor's bytes, seen as [experts, outputs, inputs]."""
 
-    values: np.ndarray  # [...,out,in]
-    scales: np.ndarray | None = None  # of FP8 values: float32, one for each block
+    tensor: Tensor
+    dtype: Any
+    shape: tuple[int, int, int]
+    input_first: bool = False  # Whether the file has the last two dimensions the other way round.
 
-    def to_device(self, dtype: DTypeLike | None, *, gated: bool = False) -> Any:
-        """Weights [...,in,out]. FP8 ones stay quantized unless `dtype` is given."""
-        if self.scales is None:
-            return jax.device_put(self.values.mT).astype(dtype or self.values.dtype)
-        weights = te.QuantizedWeights.from_blocks(self.values, self.scales, gated=gated)
-        return weights if dtype is None else weights.dequantize(dtype)
-
-    def halves_to_device(self, dtype: DTypeLike | None, *, gated: bool) -> tuple[Any, ...]:
-        """As `to_device`, but the gate's and the up projection's weights apart."""
-        values = np.split(self.values, 2, axis=-2)
-        if self.scales is None:
-            return tuple(Matrix(half).to_device(dtype) for half in values)
-        if gated:
-            scales = np.split(self.scales, 2, axis=-2)
-        elif dtype is None:
-            scales = _scales_of_halves(self.scales, values[0].shape[-2])
-        else:
-            return tuple(jnp.split(self.to_device(dtype), 2, axis=-1))
-        return tuple(Matrix(*half).to_device(dtype) for half in zip(values, scales, strict=True))
+    def of_expert(self, expert: int, mode: Any = "r") -> np.ndarray:
+        """A view of the file. An array for one expert serves them all."""
+        count, *shape = self.shape
+        size = math.prod(shape) * np.dtype(self.dtype).itemsize
+        offset = self.tensor.offset + size * (expert if count > 1 else 0)
+        data = np.asarray(np.memmap(self.tensor.path, np.uint8, mode, offset, size))
+        values = data.view(self.dtype)
+        return values.reshape(shape[::-1]).T if self.input_first else values.reshape(shape)
 
 
-def _scales_of_halves(scales: np.ndarray, width: int) -> list[np.ndarray]:
-    """Each half's scales, where the stored blocks run on from one half into the other."""
-    # Each of the up half's own blocks overlaps at most two stored ones, whose scales must agree.
-    first_rows = np.arange(width, 2 * width, BLOCK)
-    last_rows = np.minimum(first_rows + BLOCK, 2 * width) - 1
-    up = scales[..., first_rows // BLOCK, :]
-    if not np.array_equal(up, scales[..., last_rows // BLOCK, :], equal_nan=True):
-        raise NotImplementedError(
-            "This checkpoint fuses gate and up into one FP8 tensor whose blocks straddle the two, "
-            f"since {BLOCK} does not divide the experts' width of {width}. Parting them would "
-            "round the weights again, so use separate_gate=False, or dequantize them with dtype="
-        )
-    return [scales[..., : num_blocks(width), :], up]
+@dataclasses.dataclass(frozen=True, eq=False)
+class Weights:
+    """One tensor of matrices, with any scales.
 
-
-def read_quantization(config_json: Mapping[str, Any]) -> bool:
-    """Whether FP8 scales must be by blocks. Refuses what we cannot read, before it is fetched."""
-    quantization = Settings(config_json, {}).section("quantization_config")
-    if not quantization:
-        return False
-    method = str(quantization.get("quant_method")).lower()
-    block = quantization.get("weight_block_size")
-    if method == "fp8" and block not in (None, [BLOCK, BLOCK]):
-        method = f"fp8 with weight_block_size {block}"
-    if method == "fp8" and "e5m2" in str(quantization.get("fmt")).lower():
-        method = "fp8 in the format e5m2"
-    if method not in ("fp8", "mxfp4"):
-        raise NotImplementedError(
-            f"This checkpoint is quantized with {method}. load_moe reads bf16, fp16, fp32, MXFP4, "
-            f"and e4m3 FP8 with a scale for each matrix or each {BLOCK} x {BLOCK} block, "
-            "so use a release in one of those"
-        )
-    return block is not None
-
-
-def join(how: Callable[[list[Any]], np.ndarray], matrices: Sequence[Matrix]) -> Matrix:
-    """Stacks or concatenates matrices, and their scales alike."""
-    values, scales = map(list, zip(*matrices, strict=True))
-    if len({scale is None for scale in scales}) > 1:
-        raise NotImplementedError("Some of this layer's experts are stored in FP8 and some are not")
-    return Matrix(how(values), None if scales[0] is None else how(scales))
-
-
-def read_matrix(
-    block: Block, name: str, shape: tuple[int, ...], *, by_blocks: bool, input_first: bool = False
-) -> Matrix:
-    """The weights `name`, of `shape` [...,out,in], in whichever format they are stored."""
-    if f"{name}_blocks" in block or f"{name}_scales" in block:
-        return Matrix(_read_mxfp4(block, name, shape))
-    *leading, outputs, inputs = shape
-    stored_shape = (*leading, inputs, outputs) if input_first else shape
-    values = block.read(name, stored_shape, FLOATS | {"F8_E4M3": E4M3})
-    values = values.mT if input_first else values
-    if values.dtype != E4M3:
-        return Matrix(values)
-
-    # te_jax scales activations as they come, so it needs no scale that was calibrated for them.
-    module = name.removesuffix("weight") if name.endswith(".weight") else f"{name}_"
-    block.skip(f"{module}input_scale", f"{module}activation_scale")
-    # Despite their names, both multiply the values.
-    scales = block.first_of(f"{name}_scale_inv", f"{name}_scale")
-    blocks = (*leading, num_blocks(outputs), num_blocks(inputs))
-    if not by_blocks and _is_one_for_each_matrix(block.shape(scales), tuple(leading)):
-        stored = block.read(scales, block.shape(scales), _SCALE_DTYPES).astype(np.float32)
-        return Matrix(values, np.broadcast_to(stored.reshape(*[-1] * len(leading), 1, 1), blocks))
-    if input_first:
-        raise NotImplementedError(
-            f"{block.full_name(name)} in {block.source} is stored inputs first, "
-            "and te_jax reads such FP8 weights only with one scale for each matrix"
-        )
-    return Matrix(values, block.read(scales, blocks, _SCALE_DTYPES).astype(np.float32))
-
-
-def _is_one_for_each_matrix(scales: tuple[int, ...], experts: tuple[int, ...]) -> bool:
-    """Whether scales of this shape are a single number, or one for each of the fused experts."""
-    return math.prod(scales) == 1 or (scales[:1] == experts and math.prod(scales[1:]) == 1)
-
-
-def _read_mxfp4(block: Block, name: str, shape: tuple[int, ...]) -> np.ndarray:
-    """Weights [E,out,in] in bfloat16, which holds every MXFP4 number exactly.
-
-    Each run of 32 inputs is 16 bytes of E2M1 pairs, scaled by one E8M0 power of two.
+    Attributes:
+      name: As the checkpoint has it.
+      values: The numbers, or bytes that each hold two of `codes`.
+      scales: One for each block. A weight is its value times its block's scale.
+      block: A block's outputs and inputs.
+      codes: What the halves of a byte stand for.
     """
-    experts, outputs, inputs = shape
-    runs = (experts, outputs, inputs // _MXFP4_BLOCK)
-    blocks = block.read(f"{name}_blocks", (*runs, _MXFP4_BLOCK // 2), {"U8": np.uint8})
-    scales = block.read(f"{name}_scales", runs, {"U8": jnp.float8_e8m0fnu})
-    weights = np.empty(shape, jnp.bfloat16)
-    for expert in range(experts):  # One at a time, to keep the float32 copy small.
-        numbers = _E2M1_PAIRS[blocks[expert]] * scales[expert, ..., None, None].astype(np.float32)
-        weights[expert] = numbers.reshape(outputs, inputs)
-    return weights
+
+    name: str
+    values: Array
+    scales: Array | None = None
+    block: tuple[int, int] = (1, 1)
+    codes: tuple[float, ...] | None = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """One matrix's outputs and inputs."""
+        _, outputs, inputs = self.values.shape
+        return outputs, inputs * (2 if self.codes else 1)
+
+    @property
+    def is_fp8(self) -> bool:
+        return bool(self.values.dtype == E4M3)
+
+    @property
+    def float_dtype(self) -> Any:
+        """Its own, or the 16-bit one that quantised weights are expanded to."""
+        if self.scales is None:
+            return self.values.dtype
+        return jnp.float16 if self.scales.dtype == jnp.float16 else jnp.bfloat16
+
+    def read(self, expert: int, rows: range, columns: range) -> np.ndarray:
+        """Part of one matrix, in float32 if it is quantised. `columns` are consecutive."""
+        stored = self.values.of_expert(expert)[as_slice(rows)]
+        if self.codes is None:
+            values = stored[:, as_slice(columns)]
+        else:
+            values = self._unpacked(stored[:, columns.start // 2 : -(-columns.stop // 2)])
+            values = values[:, columns.start % 2 :][:, : len(columns)]
+        if self.scales is None:
+            return values
+        return values.astype(np.float32) * self._spread(
+            self.scales.of_expert(expert), rows, columns
+        )
+
+    def write(self, expert: int, weights: np.ndarray, requantize: bool) -> None:
+        """Replaces one matrix. Quantised ones are rounded anew only with `requantize`."""
+        if self.scales is None:
+            with np.errstate(over="ignore"):
+                values = weights.astype(self.values.dtype)
+            if (np.isinf(values) != np.isinf(weights)).any():
+                raise ValueError(f"{self.name} is stored as {values.dtype}, which it overflows")
+            self.values.of_expert(expert, "r+")[...] = values
+            return
+        rows, columns = map(range, self.shape)
+        if _are_alike(self.read(expert, rows, columns), weights):
+            return
+        wide = weights.astype(np.float32)
+        if not np.isfinite(wide).all():
+            raise ValueError(f"{self.name} is quantized, so it cannot hold NaN or infinity")
+        is_shared = self.scales.shape[0] < self.values.shape[0]  # Other experts need it as it is.
+        old = np.array(self.scales.of_expert(expert))
+        for scales in [old] if is_shared else [old, self._fitting_scales(wide)]:
+            each = self._spread(scales, rows, columns)
+            values, numbers = self._rounded(wide, each)
+            if is_held := _are_alike(numbers * each, weights):
+                break
+        if not is_held and (is_shared or not requantize):
+            advice = "Save into a 16-bit release of the model"
+            advice += "" if is_shared else ", or pass requantize=True to round them"
+            raise ValueError(
+                f"{self.name} is quantized, and cannot hold these weights as they are. {advice}"
+            )
+        self.values.of_expert(expert, "r+")[...] = values
+        self.scales.of_expert(expert, "r+")[...] = scales
+
+    def _unpacked(self, packed: np.ndarray) -> np.ndarray:
+        codes = np.array(self.codes, np.float32)
+        pairs = np.stack([np.tile(codes, 16), np.repeat(codes, 16)], axis=-1)
+        return pairs.take(packed, axis=0).reshape(len(packed), -1)
+
+    def _spread(self, scales: np.ndarray, rows: range, columns: range) -> np.ndarray:
+        """The scale of each weight in some rows and columns."""
+        down, across = (
+            np.asarray(r) // size for r, size in zip((rows, columns), self.block, strict=True)
+        )
+        return scales[down].astype(np.float32).take(across, axis=1)
+
+    def _fitting_scales(self, weights: np.ndarray) -> np.ndarray:
+        """Those at which each block's greatest weight is the greatest value, or just under it."""
+        assert self.scales
+        greatest = np.abs(weights)
+        for axis, size in enumerate(self.block):
+            greatest = np.maximum.reduceat(greatest, range(0, weights.shape[axis], size), axis)
+        smallest = np.float32(jnp.finfo(self.scales.dtype).tiny)
+        scales = np.maximum(greatest / np.float32(max(self.codes or [_FP8_MAX])), smallest)
+        if self.scales.dtype == E8M0:
+            scales = np.exp2(np.ceil(np.log2(scales)))
+        if scales.max() > float(jnp.finfo(self.scales.dtype).max):
+            raise ValueError(f"The scales of {self.name} overflow {np.dtype(self.scales.dtype)}")
+        return scales.astype(self.scales.dtype)
+
+    def _rounded(self, weights: np.ndarray, scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The values to store, and the numbers that they stand for."""
+        with np.errstate(over="ignore"):
+            ratios = np.divide(weights, scales, out=np.zeros_like(weights), where=scales != 0)
+        if self.codes is None:
+            values = ratios.clip(-_FP8_MAX, _FP8_MAX).astype(E4M3)
+            return values, values.astype(np.float32)
+        if self.codes == INT4:
+            codes = (np.rint(ratios.clip(-8, 7)) + 8).astype(np.uint8)
+        else:
+            codes = ratios.clip(-6, 6).astype(jnp.float4_e2m1fn).view(np.uint8)
+        packed = codes[:, 0::2] | codes[:, 1::2] << 4
+        return packed, self._unpacked(packed)
+
+
+def as_slice(indices: range) -> slice:
+    return slice(indices.start, indices.stop, indices.step)
+
+
+def _are_alike(stored: np.ndarray, weights: np.ndarray) -> bool:
+    """Whether `weights` are the float32 `stored`, up to their dtype's rounding and a scale's."""
+    with np.errstate(over="ignore"):
+        rounded = stored.astype(weights.dtype).astype(np.float32)
+    return np.allclose(rounded, weights.astype(np.float32), rtol=2**-21, atol=0, equal_nan=True)

@@ -1,176 +1,190 @@
-"""Lays one layer's tensors out as `MoEParams`."""
+"""`load_moe`: reads layers onto the default device, or each device's part onto a mesh."""
 
 import dataclasses
+import functools
+import math
+import mmap
 import operator
 import os
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from huggingface_hub.utils import tqdm
 from jax.typing import DTypeLike
 
 import te_jax as te
 from te_jax._src.core import checks
 from te_jax._src.experts.params import parts_of
-from te_jax._src.formats.blocks import BLOCK
-from te_jax.hf import _formats
-from te_jax.hf._block import PROJECTIONS, Block
+from te_jax._src.layer import splits
+from te_jax._src.layer.parallel import check_parallel
+from te_jax.hf import _leaves
 from te_jax.hf._checkpoint import Checkpoint
-from te_jax.hf._families import Family, read_config
-from te_jax.hf._formats import Matrix
+from te_jax.hf._layout import Layout, Parameter
+from te_jax.hf._leaves import Leaf
 from te_jax.hf._sources import open_source
 
-_ROUTERS = ("gate.weight", "router.weight", "router.layer.weight")
-_MIXTRAL_PROJECTIONS = ("w1", "w3", "w2")
+# Rounding these would choose other experts.
+_NEVER_ROUNDED = ("router", "router_bias", "selection_bias")
+QUIET_SECONDS = 2  # Progress is shown only after these.
 
 
 def load_moe(
     source: str | os.PathLike[str],
-    layer: int,
+    layer: int | Sequence[int],
     *,
     dtype: DTypeLike | None = None,
     revision: str | None = None,
     separate_gate: bool = False,
+    parallel: te.ExpertParallel | None = None,
+    token: str | bool | None = None,
 ) -> tuple[te.MoEConfig, te.MoEParams]:
-    """Loads one MoE layer of a Hugging Face checkpoint, ready for `te_jax.moe`.
+    """Loads MoE layers of a Hugging Face checkpoint, ready for `te_jax.moe`.
 
-    Only that layer's tensors are read, and only the shards that hold them are downloaded.
+    Only those layers' tensors are read, and only the shards that hold them are downloaded.
 
     Args:
       source: A folder with config.json and safetensors files, or a repository id on the Hub.
-      layer: The transformer layer, counted from 0.
+      layer: The transformer layer, counted from 0. A sequence of them is stacked along a new
+        first dimension, for `jax.lax.scan`.
       dtype: Of the parameters. By default they are as stored: FP8 ones become
-        `QuantizedWeights`, bit for bit, and MXFP4 ones bfloat16. The router and its biases are
-        widened to it but never rounded, and the selection bias is at least float32.
+        `QuantizedWeights`, bit for bit, and other quantised ones 16-bit. The router and its biases
+        are widened to it but never rounded, and the selection bias is at least float32.
       revision: The branch, tag or commit of a repository on the Hub. It is resolved once, so all
-        of the layer comes from one commit.
+        of the layers come from one commit.
       separate_gate: Whether `wi` and `bi` are `(gate, up)` pairs, however they are stored.
+      parallel: Splits the parameters over the mesh of `jax.set_mesh`, as `param_specs` says. Each
+        process reads only its own devices' slices.
+      token: For the Hub, as `huggingface_hub` takes it.
 
     Raises:
       OSError: A file is missing, or the Hub refuses it or cannot be reached.
-      ValueError: The family is unknown, the layer is dense or absent, it has a tensor too many
-        or too few, or a file is damaged.
-      NotImplementedError: The weights are quantized in a format other than those two, or
+      ValueError: The family is unknown, a layer is dense or absent, it has a tensor too many
+        or too few, stacked layers differ, or a file is damaged.
+      NotImplementedError: The weights are quantized in a format that te_jax does not read, or
         `separate_gate` would cut through FP8 blocks.
     """
-    layer = operator.index(layer)
+    is_stacked = isinstance(layer, Iterable) and np.ndim(layer) > 0
+    layers = [operator.index(each) for each in (layer if is_stacked else [layer])]  # type: ignore
+    if not layers:
+        raise ValueError("layer must name at least one layer; got an empty sequence")
     if dtype is not None:
         checks.check_float_dtype("dtype", dtype)
     separate_gate = checks.as_bool("separate_gate", separate_gate)
-    checkpoint = Checkpoint(open_source(source, revision))
+    check_parallel(parallel)
+    if parallel:
+        splits.check_mesh(jax.sharding.get_abstract_mesh(), parallel)
+
+    checkpoint = Checkpoint(open_source(source, revision, token))
     config_json = checkpoint.read_json("config.json")
-    family, config = read_config(config_json)
-    config = dataclasses.replace(config, separate_gate=separate_gate)
-    by_blocks = _formats.read_quantization(config_json)
-    block = Block(checkpoint, layer, family.blocks)
-    params = _Reader(block, family, config, dtype, by_blocks).params()
-    block.check_all_used()
-    if isinstance(parts_of(params.experts.wi)[0], te.QuantizedWeights):
-        config = dataclasses.replace(config, quantization="fp8")
-    return config, params
+    plans = {}
+    for number in layers:
+        layout = Layout(checkpoint, config_json, number, separate_gate)
+        plans[number] = config, leaves = _plan(layout, dtype)
+        _check_alike(plans, layers[0], number)
+        if parallel:
+            for experts in filter(None, (layout.params.experts, layout.params.shared)):
+                splits.check_sizes(experts, jax.sharding.get_abstract_mesh(), parallel)
+    if is_stacked:
+        leaves = jax.tree.map(_leaves.stack, *(plans[number][1] for number in layers))
+    return config, _read(leaves, parallel, f"Loading {checkpoint.source.name}")
 
 
-@dataclasses.dataclass(frozen=True)
-class _Reader:
-    """Reads what `config` calls for from one MoE block."""
+def load_expert_ids(
+    source: str | os.PathLike[str],
+    layer: int,
+    *,
+    revision: str | None = None,
+    token: str | bool | None = None,
+) -> jax.Array:
+    """The int32 table [vocabulary, k] of a layer that routes by hashing, as in DeepSeek-V4.
 
-    block: Block
-    family: Family
-    config: te.MoEConfig
-    dtype: DTypeLike | None
-    by_blocks: bool  # whether FP8 scales must be
+    Pass `expert_ids=table[token_ids]` to `te_jax.moe`. The arguments are as in `load_moe`.
+    """
+    checkpoint = Checkpoint(open_source(source, revision, token))
+    layout = Layout(checkpoint, checkpoint.read_json("config.json"), operator.index(layer), False)
+    if (tensor := layout.expert_ids) is None:
+        raise ValueError(f"Layer {layer} of {checkpoint.source.name} does not route by hashing")
+    dtype = np.int64 if tensor.dtype == "I64" else np.int32
+    table = np.fromfile(tensor.path, dtype, math.prod(tensor.shape), offset=tensor.offset)
+    table = table.reshape(tensor.shape)
+    if fault := checks.find_bad_id("gate.tid2eid", layout.config.num_experts, table):
+        raise ValueError(f"In layer {layer} of {checkpoint.source.name}, {fault}")
+    return jnp.asarray(table.astype(np.int32))
 
-    def params(self) -> te.MoEParams:
-        config = self.config
-        experts, hidden = config.num_experts, config.hidden_size
-        router = self._widened(self._floats(self.block.first_of(*_ROUTERS), experts, hidden).T)
-        router_bias = selection_bias = shared = shared_gate = None
-        if config.use_router_bias:
-            router_bias = self._widened(self._floats("router.bias", experts))
-        if config.use_selection_bias:
-            stored = self._floats("gate.e_score_correction_bias", experts)
-            selection_bias = self._widened(stored.astype(np.float32))
-        if config.shared_expert_size:
-            shared = self._shared_expert()
-        if config.use_shared_gate:
-            shared_gate = jnp.array(
-                self._floats("shared_expert_gate.weight", 1, hidden)[0], self.dtype
-            )
-        separate = "experts.0" in self.block or "experts.1" in self.block
-        return te.MoEParams(
-            router=router,
-            experts=self._separate_experts() if separate else self._fused_experts(),
-            router_bias=router_bias,
-            selection_bias=selection_bias,
-            shared=shared,
-            shared_gate=shared_gate,
+
+def _plan(layout: Layout, dtype: DTypeLike | None) -> tuple[te.MoEConfig, te.MoEParams]:
+    """The layer's configuration, and a `Leaf` for each of its arrays."""
+
+    def leaf(path: Any, parameter: Parameter) -> Any:
+        if _leaves.stays_in_fp8(parameter) and dtype is None:
+            return _leaves.as_fp8(parameter)
+        name, stored = path[0].name, _leaves.stored_dtype(parameter)
+        stored = np.dtype(np.float32) if name == "selection_bias" else stored
+        wanted = stored if dtype is None else jax.dtypes.canonicalize_dtype(dtype)
+        is_kept = name in _NEVER_ROUNDED and wanted.itemsize <= stored.itemsize
+        return _leaves.as_floats(parameter, stored if is_kept else wanted)
+
+    leaves = jax.tree.map_with_path(leaf, layout.params)
+    is_fp8 = isinstance(parts_of(leaves.experts.wi)[0], te.QuantizedWeights)
+    return dataclasses.replace(layout.config, quantization="fp8" if is_fp8 else None), leaves
+
+
+def _check_alike(plans: dict[int, tuple[te.MoEConfig, Any]], one: int, other: int) -> None:
+    configs, trees = zip(plans[one], plans[other], strict=True)
+    first, second = map(vars, configs)
+    differing = [name for name in first if first[name] != second[name]]
+    types = [jax.tree.flatten(jax.tree.map(lambda leaf: str(leaf.dtype), tree)) for tree in trees]
+    if differing or types[0] != types[1]:
+        raise ValueError(
+            f"Layers {one} and {other} cannot be stacked, since they differ in "
+            + (", ".join(differing) or "how they are stored. dtype= makes them alike")
         )
 
-    def _shared_expert(self) -> te.ExpertParams:
-        module = "shared_experts" if "shared_experts" in self.block else "shared_expert"
-        wi, wo = self._expert(module, self.config.shared_expert_size)
-        return te.ExpertParams(self._gate_and_up(wi), wo.to_device(self.dtype))
 
-    def _separate_experts(self) -> te.ExpertParams:
-        """Experts that are stored as three matrices each."""
-        count, width = self.config.num_experts, self.config.expert_size
-        experts = zip(*(self._expert(f"experts.{i}", width) for i in range(count)), strict=True)
-        wi, wo = (_formats.join(np.stack, matrices) for matrices in experts)
-        return te.ExpertParams(self._gate_and_up(wi), wo.to_device(self.dtype))
+def _read(leaves: te.MoEParams, parallel: te.ExpertParallel | None, title: str) -> te.MoEParams:
+    flat, tree = jax.tree.flatten(leaves)
+    shardings: list[Any] = [None] * len(flat)
+    if parallel:
+        specs = jax.tree.leaves(te.param_specs(leaves, parallel))
+        shardings = [jax.NamedSharding(jax.sharding.get_mesh(), spec) for spec in specs]
+    total = sum(map(_local_bytes, flat, shardings))
+    with tqdm(desc=title, total=total, unit="B", unit_scale=True, delay=QUIET_SECONDS) as progress:
+        arrays = map(functools.partial(_to_devices, progress), flat, shardings)
+        return jax.tree.unflatten(tree, arrays)
 
-    def _expert(self, module: str, width: int) -> tuple[Matrix, Matrix]:
-        """One expert's gate and up projections [2F,H], and its down projection [H,F]."""
-        hidden = self.config.hidden_size
-        is_mixtral = any(f"{module}.{name}" in self.block for name in _MIXTRAL_PROJECTIONS)
-        names = _MIXTRAL_PROJECTIONS if is_mixtral else PROJECTIONS
-        shapes = (width, hidden), (width, hidden), (hidden, width)
-        gate, up, down = (
-            self._matrix(f"{module}.{name}.weight", shape)
-            for name, shape in zip(names, shapes, strict=True)
-        )
-        return _formats.join(np.concatenate, [gate, up]), down
 
-    def _fused_experts(self) -> te.ExpertParams:
-        """Experts that are stored as two tensors for them all."""
-        config = self.config
-        experts, hidden, width = config.num_experts, config.hidden_size, config.expert_size
-        first, second = "experts.gate_up_proj", "experts.down_proj"
-        if "input_linear" in self.block or "output_linear" in self.block:
-            first, second = "input_linear.weight", "output_linear.weight"
-        wi = self._matrix(first, (experts, 2 * width, hidden), self.family.input_first)
-        wi = wi._replace(values=self._in_halves(wi.values))
-        wo = self._matrix(second, (experts, hidden, width), self.family.input_first)
-        bi = bo = None
-        if config.use_expert_bias:
-            bias = self._in_halves(self._floats(f"{first}_bias", experts, 2 * width))
-            parts = tuple(np.split(bias, 2, axis=-1)) if config.separate_gate else bias
-            bi = jax.tree.map(lambda part: jnp.array(part, self.dtype), parts)
-            bo = jnp.array(self._floats(f"{second}_bias", experts, hidden), self.dtype)
-        # FP8 blocks run on from the gate half into the up half, unless one ends with the gate's.
-        gated = width % BLOCK == 0
-        return te.ExpertParams(self._gate_and_up(wi, gated), wo.to_device(self.dtype), bi, bo)
+def _local_slices(leaf: Leaf, sharding: Any) -> dict[tuple[range, ...], list[Any]]:
+    """The slices that this process holds, each with the devices that need it."""
+    if sharding is None:
+        return {tuple(map(range, leaf.shape)): [None]}
+    slices: dict[tuple[range, ...], list[Any]] = {}
+    for device, index in sharding.addressable_devices_indices_map(leaf.shape).items():
+        ranges = tuple(range(size)[part] for size, part in zip(leaf.shape, index, strict=True))
+        slices.setdefault(ranges, []).append(device)
+    return slices
 
-    def _gate_and_up(self, wi: Matrix, gated: bool = True) -> Any:
-        """`wi` on the device. `gated` says whether each half has FP8 blocks of its own."""
-        to_device = wi.halves_to_device if self.config.separate_gate else wi.to_device
-        return to_device(self.dtype, gated=gated)
 
-    def _in_halves(self, gate_up: np.ndarray) -> np.ndarray:
-        """[E,2F,...] with the gate's half first."""
-        if not self.family.interleaved:
-            return gate_up
-        return np.concatenate([gate_up[:, 0::2], gate_up[:, 1::2]], axis=1)
+def _local_bytes(leaf: Leaf, sharding: Any) -> int:
+    sizes = (math.prod(map(len, ranges)) for ranges in _local_slices(leaf, sharding))
+    return sum(sizes) * leaf.dtype.itemsize
 
-    def _widened(self, values: np.ndarray) -> jax.Array:
-        """In `dtype` only if that is wider, since a rounded router would choose other experts."""
-        is_wider = self.dtype is not None and np.dtype(self.dtype).itemsize > values.itemsize
-        return jnp.array(values, self.dtype if is_wider else values.dtype)
 
-    def _matrix(self, name: str, shape: tuple[int, ...], input_first: bool = False) -> Matrix:
-        return _formats.read_matrix(
-            self.block, name, shape, by_blocks=self.by_blocks, input_first=input_first
-        )
-
-    def _floats(self, name: str, *shape: int) -> np.ndarray:
-        return self.block.read(name, shape, _formats.FLOATS)
+def _to_devices(progress: Any, leaf: Leaf, sharding: Any) -> jax.Array:
+    shards = []
+    for ranges, devices in _local_slices(leaf, sharding).items():
+        shape = tuple(map(len, ranges))
+        # Fresh pages are zeros, and so aligned that a CPU device takes them without a copy.
+        pages = mmap.mmap(-1, math.prod(shape) * leaf.dtype.itemsize, mmap.MAP_PRIVATE)
+        host = np.frombuffer(pages, leaf.dtype).reshape(shape)
+        step = 1 if leaf.ndim > 2 else len(host)  # An expert or a layer at a time.
+        for start in range(0, len(host), step):
+            leaf.fill(part := host[start : start + step], (ranges[0][start:][:step], *ranges[1:]))
+            progress.update(part.nbytes)
+        # Waiting lets the host's copy go before the next is made.
+        shards += jax.block_until_ready([jax.device_put(host, device) for device in devices])
+    if sharding is None:
+        return shards[0]
+    return jax.make_array_from_single_device_arrays(leaf.shape, sharding, shards)

@@ -1,6 +1,8 @@
 """Where a checkpoint's files come from: a folder, or one commit of a repository on the Hub."""
 
+import fnmatch
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import huggingface_hub
@@ -25,12 +27,23 @@ class Folder:
     def is_on_disk(self, file: str) -> bool:
         return self.find(file) is not None
 
+    def files_besides(self, patterns: Sequence[str]) -> dict[str, Path]:
+        """The paths of the files whose names match none of `patterns`, by those names."""
+        paths = {
+            path.relative_to(self.name).as_posix(): path for path in Path(self.name).rglob("*")
+        }
+        return {
+            name: path
+            for name, path in paths.items()
+            if path.is_file() and not any(fnmatch.fnmatch(name, pattern) for pattern in patterns)
+        }
+
 
 class Repository:
     """The commit that `revision` names now. Its branch may move while we download."""
 
-    def __init__(self, name: str, revision: str | None) -> None:
-        self.name = name
+    def __init__(self, name: str, revision: str | None, token: str | bool | None) -> None:
+        self.name, self._token = name, token
         try:
             config = self._download("config.json", revision)
         except OSError as error:  # The name may be a mistyped folder's.
@@ -49,12 +62,22 @@ class Repository:
     def is_on_disk(self, file: str) -> bool:
         return isinstance(self._look_up(file), str)
 
+    def files_besides(self, patterns: Sequence[str]) -> dict[str, Path]:
+        snapshot = huggingface_hub.snapshot_download(
+            self.name, revision=self._commit, token=self._token, ignore_patterns=list(patterns)
+        )
+        return Folder(snapshot).files_besides(patterns)
+
     def _look_up(self, file: str) -> object:
         return huggingface_hub.try_to_load_from_cache(self.name, file, revision=self._commit)
 
     def _download(self, file: str, revision: str | None) -> Path | None:
         try:
-            return Path(huggingface_hub.hf_hub_download(self.name, file, revision=revision))
+            return Path(
+                huggingface_hub.hf_hub_download(
+                    self.name, file, revision=revision, token=self._token
+                )
+            )
         except Exception as error:  # Each of the Hub's HTTP clients has errors of its own.
             # This one says "check your connection", whatever went wrong.
             is_vague = isinstance(error, errors.LocalEntryNotFoundError)
@@ -69,7 +92,9 @@ class Repository:
             ) from error
 
 
-def open_source(source: str | os.PathLike[str], revision: str | None) -> Folder | Repository:
+def open_source(
+    source: str | os.PathLike[str], revision: str | None, token: str | bool | None
+) -> Folder | Repository:
     name = os.path.expanduser(source)
     if os.path.isdir(name):
         if revision is not None:
@@ -79,4 +104,4 @@ def open_source(source: str | os.PathLike[str], revision: str | None) -> Folder 
         return Folder(name)
     if not isinstance(source, str) or os.path.exists(name):
         raise FileNotFoundError(f"{name} is not a folder; give config.json's folder")
-    return Repository(name, revision)
+    return Repository(name, revision, token)

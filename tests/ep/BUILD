@@ -14,7 +14,10 @@ py_library(
         ["*.py"],
         exclude = ["*_test.py"],
     ),
-    visibility = ["//tests:__subpackages__"],
+    visibility = [
+        "//benchmarks:__pkg__",
+        "//tests:__subpackages__",
+    ],
     deps = [
         "//te_jax",
         "//tests/support",

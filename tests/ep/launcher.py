@@ -1,6 +1,7 @@
 """Runs the ranks of a job as processes on loopback, and never leaves one behind."""
 
 import ctypes
+import functools
 import os
 import selectors
 import signal
@@ -43,6 +44,25 @@ def launch(command, ranks, *, patience=50.0, environment=lambda rank: {}):
 def die_with_launcher():
     """A rank calls this first, so that it ends even if the launcher is killed outright."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def join(rank, ranks, coordinator):
+    """Starts `jax.distributed` on loopback, with one device for this rank."""
+    # The launcher has no use for JAX, which is slow to import.
+    import jax
+    from jaxlib import _jax
+
+    # JAX gives gloo no host name, and it would listen on whatever the machine's resolves to.
+    gloo = _jax.make_gloo_tcp_collectives
+    _jax.make_gloo_tcp_collectives = functools.partial(gloo, hostname="127.0.0.1")
+    jax.distributed.initialize(
+        coordinator,
+        ranks,
+        rank,
+        local_device_ids=[0],
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=coordinator,
+    )
 
 
 def _watch(processes, patience):

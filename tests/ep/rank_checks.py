@@ -3,13 +3,19 @@
 import collections
 import dataclasses
 import functools
+import os
+import pathlib
+import tempfile
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import te_jax as te
+from te_jax.hf import load_moe, save_moe
 from tests.ep import hlo, layers
 from tests.ep.layers import Model
 
@@ -155,6 +161,25 @@ def tokens_as_fp8(_):
         layers.assert_shards_close(forward(parallel, *inputs), expected, "bfloat16")
 
 
+def a_checkpoint_onto_2x2_and_back(_):
+    source = pathlib.Path(__file__).parents[1] / "hf/checkpoints/deepseek_v3"
+    parallel = te.ExpertParallel(data_axes=("dp",), fsdp_axes=("dp",))
+    _, whole = jax.device_get(load_moe(source, 1))
+    with tempfile.TemporaryDirectory() as folder, jax.set_mesh(layers.make_mesh(dp=2, ep=2)):
+        _, params = load_moe(source, 1, parallel=parallel)
+        for leaf, expected in zip(jax.tree.leaves(params), jax.tree.leaves(whole), strict=True):
+            (shard,) = leaf.addressable_shards
+            np.testing.assert_array_equal(shard.data, expected[shard.index])
+        save_moe(folder, source, {1: jax.tree.map(jnp.negative, params)})
+        is_first = jax.process_index() == 0
+        assert bool(os.listdir(folder)) == is_first
+        if is_first:
+            saved = jax.tree.map(np.negative, jax.device_get(load_moe(folder, 1)[1]))
+            jax.tree.map(np.testing.assert_array_equal, saved, whole)
+        with pytest.raises(FileExistsError if is_first else RuntimeError):
+            save_moe(folder, source, {1: params})
+
+
 CHECKS = (
     three_rounds_on_1x4,
     fsdp_and_chunks_on_2x2,
@@ -162,4 +187,5 @@ CHECKS = (
     remat_on_an_expert_axis_alone,
     everything_to_one_expert,
     tokens_as_fp8,
+    a_checkpoint_onto_2x2_and_back,
 )

@@ -8,7 +8,11 @@ py_library(
         "folders.py",
         "mock_hub.py",
     ],
-    data = glob(["checkpoints/**"]),
+    data = glob([
+        "checkpoints/**",
+        "families/**",
+        "quantized/**",
+    ]),
     visibility = ["//tests:__subpackages__"],
     deps = [
         "//te_jax:hf",

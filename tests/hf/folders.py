@@ -12,12 +12,14 @@ from safetensors.numpy import save_file
 from te_jax.hf import load_moe
 
 CHECKPOINTS = Path(__file__).parent / "checkpoints"
+FAMILIES, QUANTIZED = CHECKPOINTS.with_name("families"), CHECKPOINTS.with_name("quantized")
 REMOVED = object()
 
 
 def copy(name, tmp_path, **changes):
-    """A copy of a checkpoint, with changes to its config.json."""
-    folder = shutil.copytree(CHECKPOINTS / name, tmp_path / name, copy_function=shutil.copyfile)
+    """A copy of a checkpoint, by its name or its path, with changes to its config.json."""
+    source = CHECKPOINTS / name
+    folder = shutil.copytree(source, tmp_path / source.name, copy_function=shutil.copyfile)
     config = json.loads((folder / "config.json").read_text()) | changes
     kept = {key: value for key, value in config.items() if value is not REMOVED}
     (folder / "config.json").write_text(json.dumps(kept))

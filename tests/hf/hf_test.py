@@ -274,7 +274,7 @@ def test_a_config_saved_on_windows_reads_the_same(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("olmoe", {"model_type": "llama"}, r"model_type .* 'llama', .* one of: deepseek_v3, "),
+        ("olmoe", {"model_type": "llama"}, r"model_type .* 'llama', .* one of: .* deepseek_v3, "),
         ("olmoe", {"model_type": REMOVED}, "has no model_type"),
         ("olmoe", {"hidden_act": "gelu"}, "hidden_act .* 'gelu'"),
         ("olmoe", {"num_experts_per_tok": 1.5}, "num_experts_per_tok .* a whole number"),

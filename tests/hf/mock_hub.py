@@ -19,6 +19,7 @@ class Hub(http.server.ThreadingHTTPServer):
         self.commits = {}  # each one's files, by name
         self.main = None
         self.downloads = []  # the names of the files that were sent
+        self.tokens = set()  # the Authorization headers that came
         self.after_download = lambda name: None
         # By file name, or "*" for all: an HTTP status, "gated", "drop" or "cut".
         self.faults = {}
@@ -33,6 +34,7 @@ class Hub(http.server.ThreadingHTTPServer):
 class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
+        hub.tokens.add(self.headers["Authorization"])
         request = re.search(r"/(resolve|revision|tree)/([^/]+)/?(.*)", urlsplit(self.path).path)
         kind, revision, name = request.groups() if request else (None, None, None)
         commit = hub.main if revision == "main" else revision

@@ -51,7 +51,8 @@ def measure(folder: str, rank: str, coordinator: str) -> None:
         _, params = load_moe(folder, range(LAYERS), parallel=te.ExpertParallel(fsdp_axes=("fsdp",)))
     seconds = time.perf_counter() - start
     # Unlike getrusage's, this peak is not inherited from the parent.
-    (peak,) = (line for line in Path("/proc/self/status").open() if line.startswith("VmHWM"))
+    status = Path("/proc/self/status").read_text().splitlines()
+    (peak,) = (line for line in status if line.startswith("VmHWM"))
     growth = 1024 * int(peak.split()[1]) - before
     share = sum(leaf.addressable_data(0).nbytes for leaf in jax.tree.leaves(params))
     print(f"share {share / 1e6:.0f} MB, growth {growth / share:.3f} times that, {seconds:.1f} s")

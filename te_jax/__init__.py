@@ -7,6 +7,7 @@ from te_jax._src import pickles as _pickles
 from te_jax._src import serialization as _serialization  # noqa: F401
 from te_jax._src.core.native import export_checks
 from te_jax._src.experts.activations import SwiGLU
+from te_jax._src.experts.lora import LoRA
 from te_jax._src.experts.params import ExpertParams
 from te_jax._src.explain import explain
 from te_jax._src.formats.api import quantize
@@ -14,6 +15,7 @@ from te_jax._src.formats.quantized import QuantizedWeights
 from te_jax._src.gemm.api import grouped_gemm
 from te_jax._src.layer.api import experts, moe
 from te_jax._src.layer.config import MoEConfig
+from te_jax._src.layer.lora import init_lora, merge_lora
 from te_jax._src.layer.parallel import ExpertParallel
 from te_jax._src.layer.params import MoEParams, init_moe, param_specs, trainable
 from te_jax._src.layer.stats import MoEStats, RoutingRecord
@@ -28,6 +30,7 @@ __version__ = "0.1.0"
 __all__ = [
     "ExpertParallel",
     "ExpertParams",
+    "LoRA",
     "MoEConfig",
     "MoEParams",
     "MoEStats",
@@ -43,7 +46,9 @@ __all__ = [
     "explain",
     "export_checks",
     "grouped_gemm",
+    "init_lora",
     "init_moe",
+    "merge_lora",
     "moe",
     "param_specs",
     "permute",

@@ -12,13 +12,14 @@ from jax.typing import DTypeLike
 
 import te_jax as te
 from te_jax._src.core.meshes import axes_of
-from te_jax._src.layer import flax_bias, flax_sharding, flax_variables
+from te_jax._src.layer import flax_bias, flax_lora, flax_sharding, flax_variables
 from te_jax._src.layer.flax_sharding import LogicalAxes, Names
 from te_jax._src.layer.flax_variables import SELECTION_BIAS, Initializer
 
 __all__ = ["MoE"]
 
 _STATE = "router_state"
+_LORA = "lora"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,6 +133,8 @@ class MoE(nn.Module):
         a time, such as one expert's gate. By default the weights are as `te_jax.init_moe`'s.
       logical_axes: The names that Flax's logical axis rules have for "experts", "hidden" and
         "width". They annotate the variables in place of `parallel`'s mesh axes.
+      lora_rank: If not 0, the routed experts get a LoRA of this rank, in the collection "lora".
+      lora_alpha: As in `te_jax.init_lora`.
     """
 
     config: te.MoEConfig
@@ -142,6 +145,8 @@ class MoE(nn.Module):
     axis_name: flax_bias.AxisName | None = None
     kernel_init: Initializer | None = None
     logical_axes: LogicalAxes | None = None
+    lora_rank: int = 0
+    lora_alpha: float = flax_lora.DEFAULT_ALPHA
 
     variables_from = _VariablesFrom()
 
@@ -154,7 +159,16 @@ class MoE(nn.Module):
         stored = {**variables["params"], **variables.get(_STATE, {})}
         return flax_variables.unflatten({name: _unboxed(value) for name, value in stored.items()})
 
+    @nn.nowrap
+    def lora_from(self, variables: Mapping[str, Any]) -> te.LoRA:
+        """The LoRA among one layer's variables, as `te_jax.merge_lora` takes it."""
+        if _LORA not in variables:
+            raise ValueError(f'variables must have the collection "lora"; got {list(variables)}.')
+        values = {name: _unboxed(value) for name, value in variables[_LORA].items()}
+        return flax_lora.unflatten(values, self.lora_alpha)
+
     def __post_init__(self) -> None:
+        flax_lora.check_settings(self.lora_rank, self.lora_alpha)
         self.axis_name = flax_bias.as_axis_names(self.axis_name)  # A list is not hashable.
         flax_variables.check_param_dtype(self.param_dtype)
         flax_variables.check_kernel_init(self.kernel_init)
@@ -189,8 +203,14 @@ class MoE(nn.Module):
             layout.mesh_axes,
         )
 
-        def init(name: str) -> Any:
-            return layout.box(name, layout.place(name, initial_value(name)))
+        def value_of(collection: str, name: str, initial: Callable[[str], Any]) -> Any:
+            def init() -> Any:
+                return layout.box(name, layout.place(name, initial(name)))
+
+            # Unlike self.param, this draws no key of its own, so two halves can share one.
+            stored = self.variable(collection, name, init, unbox=False).value
+            layout.check(name, stored)
+            return _unboxed(stored)
 
         leaves = {}
         bias = None
@@ -199,10 +219,10 @@ class MoE(nn.Module):
                 bias = self.variable(_STATE, name, jnp.zeros, self.config.num_experts, jnp.float32)
                 leaves[name] = bias.value
             else:
-                # Unlike self.param, this draws no key of its own, so two halves can share one.
-                stored = self.variable("params", name, init, name, unbox=False).value
-                layout.check(name, stored)
-                leaves[name] = _unboxed(stored)
+                leaves[name] = value_of("params", name, initial_value)
+        settings = self.config, self.lora_rank
+        initial_lora = flax_lora.initial_values(lambda: self.make_rng("params"), *settings)
+        lora = {n: value_of(_LORA, n, initial_lora) for n in flax_lora.variable_names(*settings)}
         params = flax_variables.unflatten(leaves)
         y, stats = te.moe(
             jnp.asarray(x, self.dtype),
@@ -213,6 +233,7 @@ class MoE(nn.Module):
             expert_ids=expert_ids,
             return_routing=return_routing,
             router_input=router_input,
+            lora=flax_lora.unflatten(lora, self.lora_alpha) if lora else None,
         )
         if update_bias and bias is not None and not self.is_initializing():
             bias.value = flax_bias.updated_bias(

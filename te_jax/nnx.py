@@ -9,7 +9,7 @@ from flax.core.spmd import get_logical_axis_rules
 from jax.typing import DTypeLike
 
 import te_jax as te
-from te_jax._src.layer import flax_bias, flax_sharding, flax_variables
+from te_jax._src.layer import flax_bias, flax_lora, flax_sharding, flax_variables
 from te_jax._src.layer.flax_sharding import LogicalAxes, Names
 from te_jax._src.layer.flax_variables import SELECTION_BIAS, Initializer
 
@@ -38,10 +38,13 @@ class MoE(nnx.Module):
         a time, such as one expert's gate. By default the weights are as `te_jax.init_moe`'s.
       logical_axes: The names that Flax's logical axis rules have for "experts", "hidden" and
         "width". They annotate the variables in place of `parallel`'s mesh axes.
+      lora_rank: If not 0, the routed experts get a LoRA of this rank, as `nnx.LoRAParam`s.
+      lora_alpha: As in `te_jax.init_lora`.
     """
 
     selection_bias: RouterState
     axis_name: flax_bias.AxisName | None = None  # For layers that were pickled without one.
+    lora_rank: int = 0  # Likewise
 
     def __init__(
         self,
@@ -56,7 +59,10 @@ class MoE(nnx.Module):
         axis_name: flax_bias.AxisName | None = None,
         kernel_init: Initializer | None = None,
         logical_axes: LogicalAxes | None = None,
+        lora_rank: int = 0,
+        lora_alpha: float = flax_lora.DEFAULT_ALPHA,
     ) -> None:
+        flax_lora.check_settings(lora_rank, lora_alpha)
         flax_variables.check_param_dtype(param_dtype)
         flax_variables.check_kernel_init(kernel_init)
         flax_sharding.check_logical_axes(logical_axes, parallel)
@@ -91,8 +97,16 @@ class MoE(nnx.Module):
             values = {name: place(name, initial(name)) for name in names}
         else:
             raise TypeError("MoE needs rngs, or params to start from.")
+        kinds: dict[str, Any] = {SELECTION_BIAS: RouterState}
+        if lora_rank:
+            if rngs is None:
+                raise TypeError("With lora_rank, MoE needs rngs, even if it has params.")
+            self.lora_rank, self.lora_alpha = lora_rank, lora_alpha
+            initial = flax_lora.initial_values(rngs.params, config, lora_rank)
+            for name in flax_lora.variable_names(config, lora_rank):
+                values[name], kinds[name] = place(name, initial(name)), nnx.LoRAParam
         for name, value in values.items():
-            variable = RouterState(value) if name == SELECTION_BIAS else nnx.Param(value)
+            variable = kinds.get(name, nnx.Param)(value)
             if axes := annotation(name):
                 # Given to the constructor, they would need the rules, and one kind of mesh axis.
                 variable.set_metadata(out_sharding=axes)
@@ -102,6 +116,12 @@ class MoE(nnx.Module):
         """The layer's current values, as `te_jax.moe` and `params=` take them."""
         names = flax_variables.variable_names(self.config)
         return flax_variables.unflatten({name: getattr(self, name)[...] for name in names})
+
+    def to_lora(self) -> te.LoRA | None:
+        """The layer's current LoRA, if it has one, as `te_jax.merge_lora` takes it."""
+        names = flax_lora.variable_names(self.config, self.lora_rank)
+        values = {name: getattr(self, name)[...] for name in names}
+        return flax_lora.unflatten(values, self.lora_alpha) if values else None
 
     def __call__(
         self,
@@ -128,6 +148,7 @@ class MoE(nnx.Module):
             expert_ids=expert_ids,
             return_routing=return_routing,
             router_input=router_input,
+            lora=self.to_lora(),
         )
         if update_bias and params.selection_bias is not None:
             bias = flax_bias.updated_bias(

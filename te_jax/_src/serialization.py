@@ -18,6 +18,7 @@ import jax
 
 from te_jax._src.ep.api import Handle
 from te_jax._src.ep.layout import Itinerary, Layout
+from te_jax._src.experts.lora import LoRA
 from te_jax._src.experts.params import ExpertParams
 from te_jax._src.formats.quantized import QuantizedWeights
 from te_jax._src.layer.params import MoEParams
@@ -28,6 +29,7 @@ from te_jax._src.router.api import Routing
 # The classes whose static fields, if they have any, are plain numbers.
 _NAMES = {
     ExpertParams: "te_jax.ExpertParams",
+    LoRA: "te_jax.LoRA",
     MoEParams: "te_jax.MoEParams",
     MoEStats: "te_jax.MoEStats",
     Plan: "te_jax.Plan",

@@ -5,6 +5,7 @@ A new option of the layer joins `draw`, and `plain_layer` if it changes the math
 
 import contextlib
 import dataclasses
+import functools
 import math
 from fractions import Fraction
 
@@ -20,6 +21,7 @@ from tests.properties import modes, plain_layer
 from tests.support import assert_close
 
 BATCH, LENGTH, HIDDEN, WIDTH, EXPERTS = 8, 12, 32, 16, 8
+ALPHA = 6
 # A gradient passes through about ten roundings, and some are small differences of their terms.
 TOLERANCES = {"bfloat16": 0.02, "float16": 0.003, "tf32": 0.005, "float32": 2e-5, "fp8": 0.12}
 
@@ -38,6 +40,7 @@ class Draw:
     backend: str
     wrap: str
     modes: list
+    has_lora: bool = False
 
 
 def draw(seed, on_gpu):
@@ -149,10 +152,12 @@ def with_activation(case, gain):
 
 
 def inputs(case, seed):
-    """x, the parameters, the activation's gain, the mask, ids to replay and y's cotangent."""
+    """x, the parameters and LoRA, the activation's gain, the mask, replayed ids, y's cotangent."""
     rng = np.random.default_rng(seed)
     gain = np.float32(rng.uniform(1, 2, WIDTH))
     shapes = jax.eval_shape(lambda: te.init_moe(jax.random.key(0), with_activation(case, gain)))
+    lora = functools.partial(te.init_lora, config=with_activation(case, gain), rank=4, alpha=ALPHA)
+    shapes = shapes, jax.eval_shape(lora, jax.random.key(0)) if case.has_lora else None
     # The layer casts its parameters to x's dtype, which holds these exactly.
     params = jax.tree.map(
         lambda s: rng.normal(0, 0.15, s.shape).astype(case.dtype).astype(case.param_dtype), shapes
@@ -189,7 +194,7 @@ def with_gradients(layer, dy, *primals):
     return {"y": y, "stats": stats, "dx": dx, "dparams": dparams, "dgain": dgain}
 
 
-def in_parts(x, params, config, mask, parallel):
+def in_parts(x, params, config, mask, parallel, lora):
     x = x if mask is None else jnp.where(mask[..., None], x, 0)
     wide = jax.tree.map(lambda array: array.astype(jnp.float32), (x, params))
     with jax.default_matmul_precision("highest"), jax.numpy_rank_promotion("allow"):
@@ -199,7 +204,13 @@ def in_parts(x, params, config, mask, parallel):
         name: getattr(config, name) for name in ("activation", "weight_input", "quantization")
     }
     y = te.experts(
-        x, routing.expert_ids, routing.weights, params.experts, parallel=parallel, **options
+        x,
+        routing.expert_ids,
+        routing.weights,
+        params.experts,
+        parallel=parallel,
+        lora=lora,
+        **options,
     )
     return y, te.MoEStats(routing.balance_loss, routing.z_loss, routing.counts, jnp.int32(0))
 
@@ -207,12 +218,13 @@ def in_parts(x, params, config, mask, parallel):
 def run(case, devices, x, params, gain, mask, ids, dy):
     def layer(x, params, gain):
         config, given = with_activation(case, gain), mask if case.masked else None
+        params, lora = params
         if case.entry == "parts":
-            return in_parts(x, params, config, given, case.parallel)
+            return in_parts(x, params, config, given, case.parallel, lora)
         replayed = ids if case.entry == "replay" else None
         options = {"mask": given, "parallel": case.parallel, "expert_ids": replayed}
         seen = seen_by_router(case, x) if config.needs_router_input else None
-        return te.moe(x, params, config, router_input=seen, **options)
+        return te.moe(x, params, config, router_input=seen, lora=lora, **options)
 
     def step(dy, *primals):
         return with_gradients(wrapped(case.wrap, layer), dy, *primals)
@@ -253,7 +265,7 @@ def expected(case, groups, x, params, gain, mask, ids, dy):
     x, dy, mask = np.nan_to_num(x).reshape(-1, HIDDEN), dy.reshape(-1, HIDDEN), mask.ravel()
     ids = np.int32(ids.reshape(len(x), -1))
     if case.entry != "replay":
-        ids = plain_layer.choose(seen_by_router(case, x), params, case.config)
+        ids = plain_layer.choose(seen_by_router(case, x), params[0], case.config)
     chosen, sequences = (
         (ids[..., None] == np.arange(EXPERTS)).any(1),
         np.flatnonzero(mask) // LENGTH,
@@ -263,7 +275,9 @@ def expected(case, groups, x, params, gain, mask, ids, dy):
 
     def layer(x, params, gain):
         seen, config = seen_by_router(case, x), with_activation(case, gain)
-        return plain_layer.moe(x, seen, params, config, chosen[mask], kept[mask], sequences)
+        return plain_layer.moe(
+            x, seen, plain_layer.merged(*params), config, chosen[mask], kept[mask], sequences
+        )
 
     with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
         step = jax.jit(with_gradients, static_argnums=0)
@@ -279,6 +293,7 @@ def check(seed, platform):
     case = with_further_axes(case, seed) if seed % 4 == 3 else case
     if seed % 3 == 1 and case.entry != "parts":
         case = with_further_options(case, seed)
+    case = dataclasses.replace(case, has_lora=seed % 5 == 3)
     print(case)
     arrays = inputs(case, seed)
     actual = run(case, devices, *arrays)

@@ -1,5 +1,7 @@
 """The layer as a textbook would write it: every expert on every token, in float64."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -42,6 +44,15 @@ def _expert(x, params, activation):
     else:
         hidden = _UNGATED[activation](pre)
     return hidden @ params.wo + (0 if params.bo is None else params.bo[..., None, :])
+
+
+def merged(params, lora):
+    if lora is None:
+        return params
+    scale, experts = lora.alpha / lora.wi_a.shape[-1], params.experts
+    wi = jax.tree.map(lambda w, b: w + scale * lora.wi_a @ b, experts.wi, lora.wi_b)
+    wo = experts.wo + scale * lora.wo_a @ lora.wo_b
+    return dataclasses.replace(params, experts=dataclasses.replace(experts, wi=wi, wo=wo))
 
 
 def logits_of(x, params):

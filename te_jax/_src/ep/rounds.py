@@ -21,7 +21,6 @@ from te_jax._src.core.meshes import vary_alike
 from te_jax._src.core.primitive import Primitive
 from te_jax._src.ep.layout import Layout
 from te_jax._src.experts import primitives as stages
-from te_jax._src.experts.activations import Own
 from te_jax._src.experts.gradient import FEW_TERMS
 from te_jax._src.experts.params import ExpertParams
 from te_jax._src.experts.passes import Batch, Gradients
@@ -53,7 +52,7 @@ class BatchInRounds(Batch):
     ) -> tuple[jax.Array, Any]:
         y, preactivation = self._round(0).forward(spec, params, keep=keep, into=into)
         # If JAX differentiates the rounds, x's gradient is a total of theirs too.
-        x = self._as_total(self.x) if isinstance(spec.activation, Own) else self.x
+        x = self._as_total(self.x) if spec.is_composed else self.x
 
         def add_round(number: jax.Array, total: jax.Array) -> jax.Array:
             batch = dataclasses.replace(self._round(number), x=x.astype(y.dtype))
@@ -115,7 +114,7 @@ class BatchInRounds(Batch):
             return jax.lax.cond(number < rounds, add_round, lambda _, total: total, number, total)
 
         step = add_if_needed
-        if isinstance(spec.activation, Own):
+        if spec.is_composed:
             # JAX differentiates this, so the loop's length is fixed. It sums the gradient of what
             # the activation closes over across devices inside a round, so all take the same rounds.
             axes = sorted(jax.typeof(rounds).manual_axis_type.varying, key=str)

@@ -1,6 +1,7 @@
 """The experts' one gradient rule, for a device's own tokens and for those that other ranks sent."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,10 +10,10 @@ import jax
 from te_jax._src.core.derivatives import with_gradient
 from te_jax._src.core.dtypes import widen
 from te_jax._src.core.meshes import vary_alike
-from te_jax._src.experts.activations import Own
+from te_jax._src.experts.lora import LoRA
 from te_jax._src.experts.params import ExpertParams
 from te_jax._src.experts.passes import Batch, Gradients
-from te_jax._src.experts.prepared import as_cotangents, prepare, to_save
+from te_jax._src.experts.prepared import as_cotangents, cast, map_prepared, prepare, to_save
 from te_jax._src.experts.spec import ExpertsSpec
 
 # Each addition to a 16-bit total rounds it, so a sum of more terms than this is kept in float32.
@@ -20,13 +21,14 @@ FEW_TERMS = 2
 
 
 def run_experts(
-    spec: ExpertsSpec, batches: Sequence[Batch], params: ExpertParams
+    spec: ExpertsSpec, batches: Sequence[Batch], params: ExpertParams, lora: LoRA | None
 ) -> list[jax.Array]:
     """Each batch's y [T, H]. Their gradients of `params` are added up in place."""
-    batches, params = vary_alike(list(batches), params)
-    params = prepare(params, batches[0].x.dtype, spec)
-    # JAX differentiates a caller's own activation, which may have parameters of its own.
-    run = _inference if isinstance(spec.activation, Own) else _with_fused_gradient
+    batches, params, lora = vary_alike(list(batches), params, lora)
+    dtype = batches[0].x.dtype
+    spec = dataclasses.replace(spec, lora=map_prepared(functools.partial(cast, dtype=dtype), lora))
+    params = prepare(params, dtype, spec)
+    run = _inference if spec.is_composed else _with_fused_gradient
     return run(spec, batches, params)
 
 

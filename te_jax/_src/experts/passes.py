@@ -1,6 +1,7 @@
 """The experts' forward and backward passes over the rows of one plan, on one device."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,7 +13,8 @@ from te_jax._src.core.dtypes import wide_dtype, widen
 from te_jax._src.core.remat import PREACTIVATION_NAME
 from te_jax._src.experts import primitives as stages
 from te_jax._src.experts import quantized
-from te_jax._src.experts.activations import Own, activate_rows
+from te_jax._src.experts.activations import Own, activate, activate_rows
+from te_jax._src.experts.lora import with_update
 from te_jax._src.experts.params import ExpertParams
 from te_jax._src.experts.prepared import Prepared, map_prepared
 from te_jax._src.experts.primitives import DownGrad, InputGrad, Up, WeightGrad
@@ -57,10 +59,10 @@ class Batch:
     ) -> tuple[jax.Array, Any]:
         """y [T, H], added in place to any `into`, and the pre-activations [R, W] if kept."""
         before, after = self._weights(spec)
-        if isinstance(spec.activation, Own):
-            rows, *kept = self._with_own_activation(spec, params, before)
+        if spec.is_composed:
+            rows, *kept = self._composed(spec, params, before)
         else:
-            rows, *kept = self._with_built_in_activation(spec, _values(params), before, keep)
+            rows, *kept = self._in_stages(spec, _values(params), before, keep)
         y = sum_slots(rows, self.plan, after, into, call=spec.call)
         return y, spec.call.named(kept[0], PREACTIVATION_NAME) if keep else None
 
@@ -73,7 +75,7 @@ class Batch:
         into: Gradients,
         weight_grad: Callable[..., Any] = stages.weight_grad,
     ) -> Gradients:
-        """Adds to `into`, for a built-in activation. `weight_grad` may replace that stage."""
+        """Adds to `into`, unless the passes are composed. `weight_grad` may replace that stage."""
         x, plan, call, values = self.x, self.plan, spec.call, _values(params)
         before, after = self._weights(spec)
         products: Any = quantized if spec.recipe.weights else stages
@@ -108,7 +110,7 @@ class Batch:
         """The routing weights of the experts' input and of their output, one of which is None."""
         return (self.weights, None) if spec.weight_input else (None, self.weights)
 
-    def _with_built_in_activation(
+    def _in_stages(
         self, spec: ExpertsSpec, values: Any, input_weights: Any, keep: bool
     ) -> list[jax.Array]:
         """The experts' outputs [R, H], and any pre-activations."""
@@ -125,11 +127,10 @@ class Batch:
         rows, *kept = quantized.up(up, spec, dtype=x.dtype, keep_preactivation=keep)
         return [quantized_gemm.product(rows, *down, call=spec.call, out_dtype=x.dtype), *kept]
 
-    def _with_own_activation(
+    def _composed(
         self, spec: ExpertsSpec, params: ExpertParams, input_weights: Any
     ) -> list[jax.Array]:
         """The same from steps that JAX can differentiate."""
-        assert isinstance(spec.activation, Own)
         plan, values = self.plan, map_prepared(Prepared.differentiable, params)
 
         def product(rows: jax.Array, matrices: Any, bias: jax.Array | None) -> jax.Array:
@@ -141,8 +142,14 @@ class Batch:
 
         rows = gather_rows(self.x, plan, input_weights, call=spec.call)
         pre = stages.side_by_side(lambda w, b: product(rows, w, b), values.wi, values.bi)
-        hidden = activate_rows(spec.activation, pre, plan.used)
-        return [product(hidden, values.wo[0], values.bo and values.bo[0]), pre]
+        pre = with_update(pre, rows, "wi", plan.group_sizes, spec)
+        if isinstance(spec.activation, Own):
+            hidden = activate_rows(spec.activation, pre, plan.used)
+        else:  # Recomputing it saves its 16-bit input in place of float32 terms.
+            function = functools.partial(activate, spec.activation)
+            hidden = jax.checkpoint(function, prevent_cse=False)(pre)
+        outputs = product(hidden, values.wo[0], values.bo and values.bo[0])
+        return [with_update(outputs, hidden, "wo", plan.group_sizes, spec), pre]
 
     def _bias_grads(
         self, spec: ExpertsSpec, params: ExpertParams, dpre: jax.Array, dy: jax.Array

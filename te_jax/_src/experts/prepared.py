@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 from te_jax._src.core.dtypes import widen
-from te_jax._src.experts.activations import Own
 from te_jax._src.experts.params import ExpertParams, parts_of
 from te_jax._src.experts.spec import ExpertsSpec
 from te_jax._src.formats.quantized import QuantizedWeights
@@ -39,24 +38,20 @@ class Prepared:
 
 def prepare(params: ExpertParams, dtype: Any, spec: ExpertsSpec) -> ExpertParams:
     """`params` for x of `dtype`, each as a tuple of `Prepared` parts. Some may be cast already."""
-    # With a caller's activation, each product quantises its own weights.
-    is_own = isinstance(spec.activation, Own)
-    matrix_format = None if is_own else spec.recipe.weights
+    # When the passes are composed, each product quantises its own weights.
+    matrix_format = None if spec.is_composed else spec.recipe.weights
 
     def part(given: Any, is_matrix: bool, gated: bool) -> Prepared:
         if isinstance(given, QuantizedWeights):
             return Prepared(given, None, None)
-        source, trained = (
-            (given.value, given.trained) if isinstance(given, Prepared) else (given, given)
-        )
-        assert trained is not None
-        if is_matrix and matrix_format:
-            source = jax.lax.stop_gradient(source)
-            value = matrix_format.quantize_weights(source, gated=gated, call=spec.call)
-        else:
-            value = source.astype(dtype)
-        # JAX adds up the gradients of many rounds in the dtype of what they are gradients of.
-        return Prepared(value, widen(trained) if is_own else trained, trained.dtype)
+        if spec.is_composed:
+            return cast(given, dtype)
+        source, trained = _value_and_trained(given)
+        if not (is_matrix and matrix_format):
+            return Prepared(source.astype(dtype), trained, trained.dtype)
+        source = jax.lax.stop_gradient(source)
+        value = matrix_format.quantize_weights(source, gated=gated, call=spec.call)
+        return Prepared(value, trained, trained.dtype)
 
     def parts(given: Any, *, is_matrix: bool = False, gated: bool = False) -> Any:
         return None if given is None else tuple(part(p, is_matrix, gated) for p in parts_of(given))
@@ -68,6 +63,16 @@ def prepare(params: ExpertParams, dtype: Any, spec: ExpertsSpec) -> ExpertParams
         parts(params.bi),
         parts(params.bo),
     )
+
+
+def cast(given: Any, dtype: Any) -> Prepared:
+    """For composed passes. JAX adds up many rounds' gradients in the dtype of `trained`."""
+    source, trained = _value_and_trained(given)
+    return Prepared(source.astype(dtype), widen(trained), trained.dtype)
+
+
+def _value_and_trained(given: Any) -> tuple[Any, Any]:
+    return (given.value, given.trained) if isinstance(given, Prepared) else (given, given)
 
 
 def as_cotangents(sums: ExpertParams, params: ExpertParams) -> ExpertParams:

@@ -13,6 +13,7 @@ from te_jax._src.core import checks
 from te_jax._src.core.call import Call
 from te_jax._src.core.dtypes import wants_full_precision
 from te_jax._src.experts.activations import Activation, BuiltIn, Own, resolve
+from te_jax._src.experts.lora import LoRA, as_lora
 from te_jax._src.experts.params import ExpertParams, as_expert_params, expert_size, named_matrices
 from te_jax._src.experts.spec import ExpertsSpec
 from te_jax._src.formats.recipes import recipe_for
@@ -49,6 +50,7 @@ def moe(
     expert_ids: ArrayLike | None = None,
     return_routing: bool = False,
     router_input: ArrayLike | None = None,
+    lora: LoRA | None = None,
 ) -> tuple[jax.Array, MoEStats]:
     """A Mixture-of-Experts layer.
 
@@ -64,6 +66,7 @@ def moe(
         still weighs them, and gets its gradient.
       return_routing: Whether `stats.routing` has each token's ids, weights and logits.
       router_input: What the router reads in place of `x`, and of the same shape.
+      lora: An update of the routed experts' matrices, which is applied without merging it.
 
     Returns:
       The output, of `x`'s shape and dtype, and the statistics.
@@ -107,9 +110,9 @@ def moe(
     )
     per_token = checks.as_mask(mask, tokens), expert_ids, router_input
     others = dataclasses.replace(params, experts=None, shared=None)  # type: ignore[arg-type]
-    y, routing, stats = on_each_device(
-        _moe, spec, Inputs(x, per_token, params.experts, held, params.shared, others)
-    )
+    lora = None if lora is None else as_lora(lora, params.experts)
+    inputs = Inputs(x, per_token, params.experts, held, params.shared, others, lora)
+    y, routing, stats = on_each_device(_moe, spec, inputs)
     return y, dataclasses.replace(stats, routing=routing)
 
 
@@ -176,6 +179,7 @@ def experts(
     weight_input: bool = False,
     quantization: str | None = None,
     parallel: ExpertParallel | None = None,
+    lora: LoRA | None = None,
 ) -> jax.Array:
     """Computes `y[t] = sum over j of weights[t, j] * expert(x[t])`, for expert `expert_ids[t, j]`.
 
@@ -193,6 +197,7 @@ def experts(
       quantization: "fp8" runs the forward products and the input gradients in block-scaled FP8.
         `QuantizedWeights` for `wi` or `wo` imply it.
       parallel: As in `moe`, but it may not drop slots.
+      lora: As in `moe`.
 
     Returns:
       [..., H], of `x`'s dtype.
@@ -217,7 +222,8 @@ def experts(
             'Use overflow="rounds", or moe with expert_ids=.'
         )
     per_token = ids, checks.as_routing_weights(weights, ids)
-    return on_each_device(_experts, spec, Inputs(x, per_token, params, held)).y
+    lora = None if lora is None else as_lora(lora, params)
+    return on_each_device(_experts, spec, Inputs(x, per_token, params, held, lora=lora)).y
 
 
 def _experts(spec: LayerSpec, inputs: Inputs) -> Outputs:

@@ -25,6 +25,10 @@ _DIMENSIONS: dict[str, Names] = {
     "wo": ("experts", "width", "hidden"),
     "bi": ("experts", "width"),
     "bo": ("experts", "hidden"),
+    "wi_a": ("experts", "hidden", None),
+    "wi_b": ("experts", None, "width"),
+    "wo_a": ("experts", "width", None),
+    "wo_b": ("experts", None, "hidden"),
     "shared_wi": ("hidden", "width"),
     "shared_wo": ("width", "hidden"),
     "shared_bi": ("width",),
@@ -61,7 +65,7 @@ def mesh_axes(name: str, parallel: ExpertParallel | None) -> Names:
     """The mesh axes over which `parallel` splits a variable."""
     if parallel is None or name in ("router", "shared_gate"):
         return ()
-    letters = "".join(_LETTERS[key] for key in _DIMENSIONS.get(joined_name(name), ()))
+    letters = "".join(_LETTERS.get(key, "_") for key in _DIMENSIONS.get(joined_name(name), ()))
     axes = axes_by_dimension(letters, parallel)
     return axes if any(axes) else ()
 

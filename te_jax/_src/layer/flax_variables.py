@@ -28,7 +28,9 @@ _ROUTER_NAMES = ("router", "router_bias", SELECTION_BIAS, "shared_gate", "expert
 _EXPERT_NAMES = tuple(field.name for field in dataclasses.fields(ExpertParams))
 _KERNELS = ("router", "wi", "wo", "shared_wi", "shared_wo", "shared_gate")
 # The variables that a separate gate has in place of each joined one.
-_HALVES = {name: (f"{name}_gate", f"{name}_up") for name in ("wi", "bi", "shared_wi", "shared_bi")}
+_HALVES = {
+    name: (f"{name}_gate", f"{name}_up") for name in ("wi", "bi", "shared_wi", "shared_bi", "wi_b")
+}
 
 
 def joined_name(name: str) -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from te_jax._src.core import checks
 from te_jax._src.core.meshes import born_sharded
 from te_jax._src.core.pytrees import register_with_optional_last
 from te_jax._src.experts.activations import input_width, resolve
+from te_jax._src.experts.lora import LoRA
 from te_jax._src.experts.params import ExpertParams, as_expert_params, is_pair
 from te_jax._src.formats.quantized import is_quantized
 from te_jax._src.layer import splits
@@ -63,12 +65,24 @@ def init_moe(
     checks.check_float_dtype("dtype", dtype)
     if parallel is None:
         return _initial(config, dtype, key)
+    return made_on_mesh(_initial, (config, dtype), key, config, parallel)
+
+
+def made_on_mesh(
+    make: Callable[..., Any],
+    settings: tuple[Any, ...],
+    key: jax.Array,
+    config: MoEConfig,
+    parallel: ExpertParallel,
+) -> Any:
+    """`make(*settings, key)` split as `param_specs` says, if the current mesh suits the layer."""
     mesh = jax.sharding.get_abstract_mesh()
     splits.check_mesh(mesh, parallel)
-    shapes = jax.eval_shape(functools.partial(_initial, config, dtype), key)
-    for params in filter(None, (shapes.experts, shapes.shared)):
+    layer = jax.eval_shape(functools.partial(_initial, config, jnp.float32), key)
+    for params in filter(None, (layer.experts, layer.shared)):
         splits.check_sizes(params, mesh, parallel)
-    return born_sharded(_initial, (config, dtype), key, param_specs(shapes, parallel))
+    shapes = jax.eval_shape(functools.partial(make, *settings), key)
+    return born_sharded(make, settings, key, param_specs(shapes, parallel))
 
 
 def _initial(config: MoEConfig, dtype: DTypeLike, key: jax.Array) -> MoEParams:
@@ -115,15 +129,15 @@ def param_specs(params: Any, parallel: ExpertParallel) -> Any:
     """`params` with a PartitionSpec for each array: the one that `moe` uses without moving it.
 
     Args:
-      params: A `MoEParams`, routed experts' `ExpertParams`, or a pytree that holds some, such as an
-        optimiser's state. They may be abstract, quantised or stacked over layers. Every array that
-        is no part of an expert is replicated.
+      params: A `MoEParams`, routed experts' `ExpertParams`, a `LoRA`, or a pytree that holds some,
+        such as an optimiser's state. They may be abstract, quantised or stacked over layers. Every
+        array that is no part of an expert is replicated.
       parallel: As for `moe`.
     """
     check_parallel(parallel, may_be_none=False)
 
     def is_experts(node: Any) -> bool:
-        return isinstance(node, ExpertParams)
+        return isinstance(node, ExpertParams | LoRA)
 
     def specs(path: Any, node: Any) -> Any:
         is_routed = path[-1:] != (jax.tree_util.GetAttrKey("shared"),)

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from te_jax._src.core.call import Call
 from te_jax._src.core.dtypes import wide_dtype
 from te_jax._src.core.meshes import vary_alike
 from te_jax._src.core.tokenwise import tokenwise
@@ -26,7 +27,8 @@ def routed_experts(
     spec: LayerSpec, inputs: Inputs, x: jax.Array, expert_ids: jax.Array, weights: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """y [T, H] for x [T, H] and its slots [T, k], and the slots dropped on all devices together."""
-    per_token, shared = vary_alike((x, expert_ids, weights), (inputs.experts, inputs.activation))
+    shared = inputs.experts, inputs.lora, inputs.activation
+    per_token, shared = vary_alike((x, expert_ids, weights), shared)
     parallel, placement = spec.parallel, spec.placement
     if parallel and parallel.exchanges and parallel.overflow == "drop":
         # What is dropped depends on the other tokens, so the examples of a vmap stay apart.
@@ -41,14 +43,14 @@ def routed_experts(
 
 def _in_place(spec: LayerSpec, per_token: Any, shared: Any) -> jax.Array:
     """The terms of y from this device's experts, which may be all of them."""
-    (x, expert_ids, weights), (params, activation) = per_token, shared
+    (x, expert_ids, weights), (params, lora, activation) = per_token, shared
     own = spec.num_experts
     if replicas := spec.placement.replicas:
         own //= jax.lax.axis_size(replicas)
         expert_ids -= jax.lax.axis_index(replicas) * own
-    plan = sort_slots(expert_ids, own, call=spec.experts.call.remarking(spec.placement.remarks))
+    plan = sort_slots(expert_ids, own, call=_remarking(spec, lora))
     batch = Batch(x, weights.astype(wide_dtype(x.dtype)), plan, None)
-    return run_experts(spec.experts.holding(activation), [batch], params)[0]
+    return run_experts(spec.experts.holding(activation), [batch], params, lora)[0]
 
 
 def _dropless(spec: LayerSpec, per_token: Any, shared: Any) -> jax.Array:
@@ -57,7 +59,7 @@ def _dropless(spec: LayerSpec, per_token: Any, shared: Any) -> jax.Array:
 
 def _over_ranks(spec: LayerSpec, per_token: Any, shared: Any) -> tuple[jax.Array, Any]:
     """y, and the slots that this rank dropped."""
-    (x, expert_ids, weights), (params, activation) = per_token, shared
+    (x, expert_ids, weights), (params, lora, activation) = per_token, shared
     parallel, call = spec.parallel, spec.experts.call
     assert parallel
     chunks = max(1, min(parallel.chunks, len(x)))
@@ -71,17 +73,21 @@ def _over_ranks(spec: LayerSpec, per_token: Any, shared: Any) -> tuple[jax.Array
             ids, spec.num_experts, parallel.axis, capacity, parallel.overflow == "drop"
         )
         got = deliver(tokens, ids, their_weights, layout, call, spec.experts.recipe.wire)
-        plan = sort_slots(
-            got.expert_ids, layout.experts_per_rank, call=call.remarking(spec.placement.remarks)
-        )
+        plan = sort_slots(got.expert_ids, layout.experts_per_rank, call=_remarking(spec, lora))
         deliveries.append(got)
         batches.append(BatchInRounds(got.x, got.weights, plan, got.rounded, layout))
-    results = run_experts(spec.experts.holding(activation), batches, params)
+    results = run_experts(spec.experts.holding(activation), batches, params, lora)
     ys = [
         exchange.collect(got.itinerary, sums, layout=got.layout, call=call)[0]
         for got, sums in zip(deliveries, results, strict=True)
     ]
     return jnp.concatenate(ys), sum(got.dropped for got in deliveries)
+
+
+def _remarking(spec: LayerSpec, lora: Any) -> Call:
+    """The call, with what `explain` says of the whole layer."""
+    unfused = "with lora the experts are not fused: to serve them, call merge_lora first"
+    return spec.experts.call.remarking(spec.placement.remarks + (unfused,) * (lora is not None))
 
 
 def _capacity(factor: float | None, slots: int) -> int | None:

@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec as P
 from te_jax._src.core import stages, versions
 from te_jax._src.core.meshes import axes_of, device_count, explicit_part, mesh_of, vary_over
 from te_jax._src.experts.activations import BuiltIn, Own, is_cacheable
+from te_jax._src.experts.lora import LoRA
 from te_jax._src.experts.params import ExpertParams
 from te_jax._src.experts.spec import ExpertsSpec
 from te_jax._src.layer import splits
@@ -48,6 +49,7 @@ class Inputs(NamedTuple):
     activation: Sequence[jax.Array]  # What a caller's activation holds
     shared: ExpertParams | None = None
     others: Any = None  # A pytree that every device has whole
+    lora: LoRA | None = None
 
 
 class Outputs(NamedTuple):
@@ -106,6 +108,7 @@ def _sharded(body: Body, spec: LayerSpec, mesh: AbstractMesh, inputs: Inputs) ->
             inputs = inputs._replace(
                 experts=for_use(inputs.experts, is_routed=True),
                 shared=inputs.shared and for_use(inputs.shared, is_routed=False),
+                lora=for_use(inputs.lora, is_routed=True),
             )
         return body(dataclasses.replace(spec, placement=placement), inputs)
 
@@ -141,6 +144,7 @@ def _in_specs(inputs: Inputs, parallel: ExpertParallel | None, placement: Placem
         specs = specs._replace(
             experts=splits.expert_specs(inputs.experts, parallel, is_routed=True),
             shared=inputs.shared and splits.expert_specs(inputs.shared, parallel, is_routed=False),
+            lora=splits.expert_specs(inputs.lora, parallel, is_routed=True),
         )
 
     def keeping_reduced(array: jax.Array, spec: P) -> P:

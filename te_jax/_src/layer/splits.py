@@ -24,6 +24,7 @@ from te_jax._src.layer.shares import on_first
 
 # The last dimensions of each parameter. A routed expert's come after E.
 _DIMENSIONS = {"wi": "HF", "wo": "FH", "bi": "F", "bo": "H"}
+_DIMENSIONS |= {"wi_a": "Hr", "wi_b": "rF", "wo_a": "Fr", "wo_b": "rH"}
 
 
 def axes_by_dimension(dims: str, parallel: ExpertParallel) -> tuple[Any, ...]:
@@ -32,7 +33,7 @@ def axes_by_dimension(dims: str, parallel: ExpertParallel) -> tuple[Any, ...]:
     return tuple(axes.get(letter) or None for letter in dims)
 
 
-def expert_specs(params: ExpertParams, parallel: ExpertParallel, *, is_routed: bool) -> Any:
+def expert_specs(params: Any, parallel: ExpertParallel, *, is_routed: bool) -> Any:
     """A PartitionSpec for each array. Further leading dimensions, such as layers, stay whole."""
 
     def specs(name: str, part: Any) -> Any:
@@ -110,14 +111,14 @@ def check_tensor_split(params: ExpertParams, spec: ExpertsSpec, devices: int) ->
 
 
 def for_use(
-    params: ExpertParams,
+    params: Any,
     dtype: Any,
     parallel: ExpertParallel,
     placement: Placement,
     *,
     is_routed: bool,
-) -> ExpertParams:
-    """A device's part of the experts with all of H, as experts of their own that are narrower."""
+) -> Any:
+    """A device's part of the experts, or of their LoRA, with all of H: narrower experts."""
 
     def gather(dim: int, array: jax.Array) -> jax.Array:
         for axis in reversed(parallel.fsdp_axes):
@@ -145,7 +146,7 @@ def for_use(
     return _map_parts(usable, params)
 
 
-def _map_parts(function: Callable[[str, Any], Any], params: ExpertParams) -> Any:
+def _map_parts(function: Callable[[str, Any], Any], params: Any) -> Any:
     """Applies `function(the field's name, part)` to each array or `QuantizedWeights`."""
     return jax.tree.map_with_path(
         lambda path, part: function(path[0].name, part), params, is_leaf=is_quantized

@@ -45,7 +45,7 @@ SETTINGS = {
     "mesh_resource": te.compat.MeshResource(dp_resource="dp", ep_resource="ep"),
     "ep_layer_config": _ep.EpLayerConfig(top_k=2, dispatch_output_per_expert_alignment=16),
     "ep_config": _ep.EpConfig(4, 0, 2, 2, E, 2, TOKENS, 32, H, drop_on_overflow=True),
-    "score_functions": tuple(te.compat.router.ScoreFunction),
+    "score_functions": tuple(te.compat.router.ScoreFunction[n] for n in ("SIGMOID", "SOFTMAX")),
     "routing_map_formats": tuple(te.compat.router.RoutingMapFormat),
     "no_quantizers": te.compat.quantize.noop_quantizer_set,
 }

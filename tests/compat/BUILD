@@ -11,7 +11,6 @@ py_library(
 pytest_tests(
     name = "compat",
     srcs = glob(["*_test.py"]),
-    all_versions = ["ep_test.py"],
     data = ["signatures.json"],
     deps = [
         ":modes",

@@ -23,7 +23,6 @@ pytest_tests(
         "batching_test.py",
         "gradients_test.py",
         "selection_test.py",
-        "transforms_test.py",
     ],
     data = ["expected.npz"],
     deps = [

@@ -58,8 +58,10 @@ def test_settings_equal_todays(folder):
     assert settings
     for name, stored in settings.items():
         assert stored == SETTINGS[name], name
+        # Linen prints None for a field that is newer than the pickle, though it has its default.
+        shown = stored.clone() if hasattr(stored, "clone") else stored
         # Enumerations equal their integers, which this tells apart.
-        assert repr(stored) == repr(SETTINGS[name])
+        assert repr(shown) == repr(SETTINGS[name])
 
 
 @pytest.mark.parametrize(

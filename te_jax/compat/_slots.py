@@ -42,17 +42,17 @@ def _plans(slot_rows: jax.Array, rows: int) -> list[Plan]:
     used = pieces[:, 0] >= 0
     room = min(len(pieces), tokens + rows // most)  # Only a token's last piece is not full.
     numbers = jnp.where(used, jnp.cumsum(used, dtype=jnp.int32) - 1, -1)
-    kept = _scattered(pieces, numbers, room)
+    kept = scattered(pieces, numbers, room)
     return [_plan(kept, rows), *_plans(numbers.reshape(tokens, -(-width // most)), room)]
 
 
 def _plan(slot_rows: jax.Array, rows: int) -> Plan:
     checks.check_limit("slots (tokens times their experts)", slot_rows.size, checks.MAX_ROWS)
     slots = jnp.arange(slot_rows.size, dtype=jnp.int32)
-    return Plan(jnp.full(1, rows, jnp.int32), _scattered(slots, slot_rows.ravel(), rows), slot_rows)
+    return Plan(jnp.full(1, rows, jnp.int32), scattered(slots, slot_rows.ravel(), rows), slot_rows)
 
 
-def _scattered(values: jax.Array, places: jax.Array, size: int) -> jax.Array:
-    """`values` at their `places`, if those are in range, and -1 elsewhere."""
-    blank = jnp.full((size, *values.shape[1:]), -1, jnp.int32)
+def scattered(values: jax.Array, places: jax.Array, size: int) -> jax.Array:
+    """int32 `values` at their `places`, if those are in range, and -1 elsewhere."""
+    blank = jnp.full((size, *values.shape[places.ndim :]), -1, jnp.int32)
     return blank.at[places].set(values, mode="drop", wrap_negative_indices=False)

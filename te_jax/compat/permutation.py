@@ -74,16 +74,11 @@ def _slot_rows(row_id_map: jax.Array, pad_offsets: jax.Array | None) -> tuple[ja
     return jnp.where(rows >= 0, rows + pad_offsets[experts], -1), experts
 
 
-def _to_rows(per_slot: jax.Array, slot_rows: jax.Array, size: int, blank: int = 0) -> jax.Array:
-    rows = jnp.full(size, blank, per_slot.dtype)
-    return rows.at[slot_rows].set(per_slot, mode="drop", wrap_negative_indices=False)
-
-
 def _row_probs(probs: Any, slot_rows: jax.Array, experts: jax.Array, size: int) -> Any:
     if probs is None:
         return None
     tokens = jnp.arange(len(experts), dtype=jnp.int32)[:, None]
-    places = _to_rows(tokens * experts.shape[1] + experts, slot_rows, size, blank=-1)
+    places = _slots.scattered(tokens * experts.shape[1] + experts, slot_rows, size)
     return take(probs.ravel(), places)
 
 
@@ -98,7 +93,7 @@ def _dispatch(*arrays: Any, size: int, align_size: int | None, call: Call) -> Di
         rows = _slots.copy_out(_for_kernels(as_rows(inp)), slot_rows, size, call).astype(inp.dtype)
     else:
         tokens = jax.lax.broadcasted_iota(jnp.int32, slot_rows.shape, 0)
-        rows = take(as_rows(inp), _to_rows(tokens, slot_rows, size, blank=-1))
+        rows = take(as_rows(inp), _slots.scattered(tokens, slot_rows, size))
     return rows, _row_probs(probs, slot_rows, experts, size), row_id_map, pad_offsets, sizes
 
 

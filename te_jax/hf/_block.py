@@ -1,20 +1,12 @@
 """Finds the tensors of one layer's MoE block, and sees that none of them is left out."""
 
-import functools
 import itertools
 import re
 from collections.abc import Collection
 from typing import NamedTuple
 
-from te_jax.hf._checkpoint import Checkpoint, Tensor
+from te_jax.hf._checkpoint import Checkpoint, Tensor, parse_name, unwrapped
 
-# What torch.compile, DDP, FSDP and activation checkpointing put into names, at any depth.
-_WRAPPERS = {"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
-# The language model's layers, whether it was saved bare, with a head or beside a vision model.
-_NAME = re.compile(
-    r"(?P<prefix>(?:(?:backbone|language_model|llm|model|model\.decoder|thinker|transformer)\.)*"
-    r"(?:layers|blocks)\.(?P<layer>\d+)\.)(?P<module>[^.]+)\.(?P<rest>.+)"
-)
 # A dense layer has no tensor that starts with one of these.
 _SIGNS_OF_MOE = ("experts.", "gate.", "input_linear.", "router.")
 _MOST_NAMES_SHOWN = 5
@@ -51,7 +43,7 @@ class Block:
             if (other := self._stored_names.setdefault(name, stored)) != stored:
                 raise ValueError(f"{self.source} has one tensor twice, as {other} and {stored}")
             if name.startswith(_SIGNS_OF_MOE):
-                self._prefix = _unwrapped(stored).removesuffix(name)
+                self._prefix = unwrapped(stored).removesuffix(name)
         self._tensors_and_modules = {
             start
             for name in self._stored_names
@@ -106,28 +98,15 @@ class Block:
             )
 
     def _holds(self, name: str) -> bool:
-        match = _NAME.fullmatch(_unwrapped(name))
+        match = parse_name(name)
         if match is None:
             return False
         return int(match["layer"]) == self._layer and bool(self._modules.name_within(match))
 
 
-def _unwrapped(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
-
-
-@functools.lru_cache(1)  # A checkpoint may have 100,000 tensors, and each layer looks through them.
-def _by_layer(checkpoint: Checkpoint) -> dict[int, dict[str, re.Match[str]]]:
-    layers: dict[int, dict[str, re.Match[str]]] = {}
-    for name in checkpoint.files:
-        if match := _NAME.fullmatch(_unwrapped(name)):
-            layers.setdefault(int(match["layer"]), {})[name] = match
-    return layers
-
-
 def _find_block(checkpoint: Checkpoint, layer: int, modules: Modules) -> dict[str, str]:
     """The stored names of the layer's MoE tensors, each with its name within the block."""
-    layers = _by_layer(checkpoint)
+    layers = checkpoint.layers
 
     def block(index: int) -> dict[str, str]:
         names = {name: modules.name_within(m) for name, m in layers.get(index, {}).items()}

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
@@ -11,6 +12,13 @@ from te_jax.hf._sources import Folder, Repository
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
+# What torch.compile, DDP, FSDP and activation checkpointing put into names, at any depth.
+_WRAPPERS = {"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+# The language model's layers, whether it was saved bare, with a head or beside a vision model.
+_NAME = re.compile(
+    r"(?P<prefix>(?:(?:backbone|language_model|llm|model|model\.decoder|thinker|transformer)\.)*"
+    r"(?:layers|blocks)\.(?P<layer>\d+)\.)(?P<module>[^.]+)\.(?P<rest>.+)"
+)
 
 
 class Tensor(NamedTuple):
@@ -58,6 +66,15 @@ class Checkpoint:
                 )
         return weight_map
 
+    @functools.cached_property
+    def layers(self) -> dict[int, dict[str, re.Match[str]]]:
+        """The names of each transformer layer's tensors, with their parts."""
+        layers: dict[int, dict[str, re.Match[str]]] = {}
+        for name in self.files:
+            if match := parse_name(name):
+                layers.setdefault(int(match["layer"]), {})[name] = match
+        return layers
+
     def weight_files(self) -> list[str]:
         """The files that hold the tensors, and any index of them."""
         return [*sorted(set(self.files.values())), *[_INDEX_FILE] * (not self._is_single_file())]
@@ -92,6 +109,15 @@ class Checkpoint:
         if path is None:
             raise FileNotFoundError(f"{self.source.name} has no {file}")
         return path
+
+
+def unwrapped(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+def parse_name(name: str) -> re.Match[str] | None:
+    """The `layer`, the `module` and the `rest` of a tensor's name, if it is in a layer."""
+    return _NAME.fullmatch(unwrapped(name))
 
 
 def _stays_inside(file: str) -> bool:

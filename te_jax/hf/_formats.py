@@ -22,7 +22,7 @@ _E2M1_MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
 # What each of 16 codes stands for. Two share a byte, with the first in its low half.
 E2M1 = (*_E2M1_MAGNITUDES, *-_E2M1_MAGNITUDES)
 INT4 = tuple(range(-8, 8))
-_FP8_MAX = 448.0
+_FP8_MAX = float(jnp.finfo(E4M3).max)
 
 
 class Array(NamedTuple):

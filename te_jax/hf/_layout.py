@@ -89,6 +89,7 @@ class Layout:
 
     Attributes:
       config: The layer's, without any `quantization`.
+      is_gated: Whether its activation has a gate.
       params: A `MoEParams` with a `Parameter` for each array.
       expert_ids: In a layer that routes by hashing, the tensor of each token's experts.
     """
@@ -105,7 +106,7 @@ class Layout:
         config = _families.configure(self._family, config_json, layer)
         self._block = Block(checkpoint, layer, self._family.modules)
         self.config = config = dataclasses.replace(config, separate_gate=separate_gate)
-        self._is_gated = resolve(config.activation, config.expert_size)[0].is_gated
+        self.is_gated = resolve(config.activation, config.expert_size)[0].is_gated
         experts, hidden = config.num_experts, config.hidden_size
         found: dict[str, Any] = {"router": self._router(), "experts": self._routed_experts()}
         if config.use_router_bias:
@@ -149,7 +150,7 @@ class Layout:
         if "experts.0" in block or "experts.1" in block:
             each = [self._expert(f"experts.{expert}", width) for expert in range(experts)]
             return self._experts(each, is_routed=True)
-        names = self._likeliest(_OF_ALL if self._is_gated else _UNGATED_OF_ALL)
+        names = self._likeliest(_OF_ALL if self.is_gated else _UNGATED_OF_ALL)
         shapes = [(experts, *shape) for shape in self._shapes(names, width)]
         if names == _DBRX:  # The experts are rows of one matrix, and the last has its inputs first.
             stored = (experts * width, hidden)
@@ -182,7 +183,7 @@ class Layout:
         )
 
     def _expert(self, module: str, width: int) -> list[Part]:
-        choices = _OF_ONE if self._is_gated else _UNGATED_OF_ONE
+        choices = _OF_ONE if self.is_gated else _UNGATED_OF_ONE
         names = self._likeliest([[f"{module}.{name}" for name in names] for names in choices])
         return self._parts(self._all_weights(names, self._shapes(names, width)), 0)
 
@@ -192,7 +193,7 @@ class Layout:
 
     def _shapes(self, names: Sequence[str], width: int) -> list[tuple[int, int]]:
         hidden, (*before, _) = self.config.hidden_size, names
-        outputs = 2 * width if self._is_gated and len(before) == 1 else width
+        outputs = 2 * width if self.is_gated and len(before) == 1 else width
         return [(outputs, hidden)] * len(before) + [(hidden, width)]
 
     def _all_weights(
@@ -205,7 +206,7 @@ class Layout:
     def _parts(self, weights: Sequence[Weights], expert: int) -> list[Part]:
         """Gate, up and down, or without a gate the last two."""
         parts = [Part(each, expert, range(each.shape[0])) for each in weights]
-        if len(parts) == 3 or not self._is_gated:
+        if len(parts) == 3 or not self.is_gated:
             return parts
         both, down = parts
         half = len(both.rows) // 2

@@ -19,7 +19,6 @@ from jax.experimental import multihost_utils
 
 import te_jax as te
 from te_jax._src.core import checks
-from te_jax._src.experts.activations import resolve
 from te_jax._src.experts.params import is_pair
 from te_jax._src.formats.quantized import is_quantized
 from te_jax._src.layer.params import as_moe_params
@@ -94,16 +93,14 @@ class _Writer:
             )
         self._config_json, self._config = source.read_json(_CONFIG), source.path(_CONFIG)
         for number, params in layers.items():
-            config = self._layout(source, number, params).config
-            is_gated = resolve(config.activation, config.expert_size)[0].is_gated
+            layout = self._layout(source, number, params)
+            check = functools.partial(as_moe_params, config=layout.config, is_gated=layout.is_gated)
             try:
-                jax.eval_shape(
-                    functools.partial(as_moe_params, config=config, is_gated=is_gated), params
-                )
+                jax.eval_shape(check, params)
             except ValueError as error:
                 raise ValueError(f"For layer {number} of {source.source.name}: {error}") from None
 
-        others = source.source.files_besides(_LEFT_OUT).keys() - {_CONFIG}
+        others = source.source.files_besides(_LEFT_OUT) - {_CONFIG}
         target.parent.mkdir(parents=True, exist_ok=True)
         self._scratch = Path(tempfile.mkdtemp(".partial", f".{target.name}.", target.parent))
         self._folder = self._scratch / "checkpoint"  # Unlike its parent, it is not private.

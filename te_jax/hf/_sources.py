@@ -27,16 +27,11 @@ class Folder:
     def is_on_disk(self, file: str) -> bool:
         return self.find(file) is not None
 
-    def files_besides(self, patterns: Sequence[str]) -> dict[str, Path]:
-        """The paths of the files whose names match none of `patterns`, by those names."""
-        paths = {
-            path.relative_to(self.name).as_posix(): path for path in Path(self.name).rglob("*")
-        }
-        return {
-            name: path
-            for name, path in paths.items()
-            if path.is_file() and not any(fnmatch.fnmatch(name, pattern) for pattern in patterns)
-        }
+    def files_besides(self, patterns: Sequence[str]) -> set[str]:
+        """The names of the files that match none of `patterns`."""
+        paths = filter(Path.is_file, Path(self.name).rglob("*"))
+        names = {path.relative_to(self.name).as_posix() for path in paths}
+        return names.difference(*(fnmatch.filter(names, pattern) for pattern in patterns))
 
 
 class Repository:
@@ -62,7 +57,7 @@ class Repository:
     def is_on_disk(self, file: str) -> bool:
         return isinstance(self._look_up(file), str)
 
-    def files_besides(self, patterns: Sequence[str]) -> dict[str, Path]:
+    def files_besides(self, patterns: Sequence[str]) -> set[str]:
         snapshot = huggingface_hub.snapshot_download(
             self.name, revision=self._commit, token=self._token, ignore_patterns=list(patterns)
         )

@@ -15,6 +15,7 @@ from te_jax._src.core.meshes import axes_of
 from te_jax._src.layer import flax_bias, flax_lora, flax_sharding, flax_variables
 from te_jax._src.layer.flax_sharding import LogicalAxes, Names
 from te_jax._src.layer.flax_variables import SELECTION_BIAS, Initializer
+from te_jax._src.layer.lora import DEFAULT_ALPHA
 
 __all__ = ["MoE"]
 
@@ -146,7 +147,7 @@ class MoE(nn.Module):
     kernel_init: Initializer | None = None
     logical_axes: LogicalAxes | None = None
     lora_rank: int = 0
-    lora_alpha: float = flax_lora.DEFAULT_ALPHA
+    lora_alpha: float = DEFAULT_ALPHA
 
     variables_from = _VariablesFrom()
 

@@ -12,6 +12,7 @@ import te_jax as te
 from te_jax._src.layer import flax_bias, flax_lora, flax_sharding, flax_variables
 from te_jax._src.layer.flax_sharding import LogicalAxes, Names
 from te_jax._src.layer.flax_variables import SELECTION_BIAS, Initializer
+from te_jax._src.layer.lora import DEFAULT_ALPHA
 
 __all__ = ["MoE", "RouterState"]
 
@@ -60,7 +61,7 @@ class MoE(nnx.Module):
         kernel_init: Initializer | None = None,
         logical_axes: LogicalAxes | None = None,
         lora_rank: int = 0,
-        lora_alpha: float = flax_lora.DEFAULT_ALPHA,
+        lora_alpha: float = DEFAULT_ALPHA,
     ) -> None:
         flax_lora.check_settings(lora_rank, lora_alpha)
         flax_variables.check_param_dtype(param_dtype)

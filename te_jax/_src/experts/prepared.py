@@ -38,13 +38,12 @@ class Prepared:
 
 def prepare(params: ExpertParams, dtype: Any, spec: ExpertsSpec) -> ExpertParams:
     """`params` for x of `dtype`, each as a tuple of `Prepared` parts. Some may be cast already."""
-    # When the passes are composed, each product quantises its own weights.
-    matrix_format = None if spec.is_composed else spec.recipe.weights
+    matrix_format = spec.recipe.weights
 
     def part(given: Any, is_matrix: bool, gated: bool) -> Prepared:
         if isinstance(given, QuantizedWeights):
             return Prepared(given, None, None)
-        if spec.is_composed:
+        if spec.is_composed:  # Each product then quantises its own weights.
             return cast(given, dtype)
         source, trained = _value_and_trained(given)
         if not (is_matrix and matrix_format):

@@ -11,8 +11,6 @@ from te_jax._src.experts.lora import LoRA, as_alpha
 from te_jax._src.layer.config import MoEConfig
 from te_jax._src.layer.lora import init_lora
 
-DEFAULT_ALPHA = 32.0
-
 
 def check_settings(rank: Any, alpha: Any) -> None:
     check_integer("lora_rank", rank, 0)

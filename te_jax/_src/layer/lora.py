@@ -20,12 +20,14 @@ from te_jax._src.layer.params import MoEParams, made_on_mesh
 
 Params = TypeVar("Params", MoEParams, ExpertParams)
 
+DEFAULT_ALPHA = 32.0
+
 
 def init_lora(
     key: jax.Array,
     config: MoEConfig,
     rank: int = 16,
-    alpha: float = 32,
+    alpha: float = DEFAULT_ALPHA,
     *,
     dtype: DTypeLike = jnp.float32,
     parallel: ExpertParallel | None = None,

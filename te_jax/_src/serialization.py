@@ -26,7 +26,7 @@ from te_jax._src.layer.stats import MoEStats, RoutingRecord
 from te_jax._src.permute.plan import Plan
 from te_jax._src.router.api import Routing
 
-# The classes whose static fields, if they have any, are plain numbers.
+# The classes whose static fields, if they have any, are plain numbers or text.
 _NAMES = {
     ExpertParams: "te_jax.ExpertParams",
     LoRA: "te_jax.LoRA",
@@ -45,7 +45,7 @@ def _register_with_export() -> None:
             kind,
             serialized_name=name,
             serialize_auxdata=_to_json,
-            deserialize_auxdata=_from_json,
+            deserialize_auxdata=_weights_from_json if kind is QuantizedWeights else _from_json,
         )
     jax.export.register_pytree_node_serialization(
         Handle,
@@ -69,6 +69,11 @@ def _from_json(data: bytes) -> Any:
         return tuple(map(freeze, value)) if isinstance(value, list) else value
 
     return freeze(json.loads(data))
+
+
+def _weights_from_json(data: bytes) -> Any:
+    """Programs from before the 4-bit formats name none."""
+    return (*_from_json(data), "fp8")[:3]
 
 
 def _register_with_flax(flax: ModuleType) -> None:

@@ -98,4 +98,7 @@ def as_expert_params(
 
 
 def _storage(part: Any) -> str:
-    return "QuantizedWeights" if isinstance(part, QuantizedWeights) else str(part.dtype)
+    if not isinstance(part, QuantizedWeights):
+        return str(part.dtype)
+    details = "" if part.format == "fp8" else f" in {part.format} with {part._scales.dtype} scales"
+    return f"QuantizedWeights{details}"

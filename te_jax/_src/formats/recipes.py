@@ -8,7 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from te_jax._src.formats import fp8
-from te_jax._src.formats.quantized import QuantizedRows, QuantizedWeights
+from te_jax._src.formats.quantized import QuantizedRows, QuantizedWeights, is_four_bit
+
+
+def check_dtype(format: str, name: str, dtype: Any) -> None:
+    """Raises unless arrays of `dtype` can be rounded to a format, or computed from it."""
+    if dtype not in (jnp.bfloat16, jnp.float16, jnp.float32):
+        raise TypeError(
+            f"With {format}, {name} must be bfloat16, float16 or float32; got {np.dtype(dtype)}."
+        )
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -25,12 +33,7 @@ class Format:
     quantize_rows: Callable[..., QuantizedRows]
 
     def check_dtype(self, name: str, dtype: Any) -> None:
-        """Raises unless arrays of `dtype` can be rounded to this format, or computed from it."""
-        if dtype not in (jnp.bfloat16, jnp.float16, jnp.float32):
-            raise TypeError(
-                f"With {self.name}, {name} must be bfloat16, float16 or float32; "
-                f"got {np.dtype(dtype)}."
-            )
+        check_dtype(self.name, name, dtype)
 
     def __repr__(self) -> str:
         return self.name
@@ -64,11 +67,22 @@ def check_quantization(quantization: Any) -> None:
 
 
 def recipe_for(quantization: Any, operands: Mapping[str, Any]) -> Recipe:
-    """The recipe that is asked for, by name or by quantised weights among the named `operands`."""
+    """The recipe that is asked for, by name or by FP8 weights among the named `operands`.
+
+    4-bit weights need none: nothing else is rounded, and each product widens them as it reads them.
+    """
     check_quantization(quantization)
     plain = {name: a for name, a in operands.items() if not isinstance(a, QuantizedWeights)}
-    recipe = RECIPES[quantization if len(plain) == len(operands) else "fp8"]
-    if recipe.weights:
+    formats = {name: a.format for name, a in operands.items() if name not in plain}
+    recipe = RECIPES["fp8" if "fp8" in formats.values() else quantization]
+    narrow = next((name for name in formats if is_four_bit(operands[name])), None)
+    if recipe.weights and narrow:
+        cause = next((f"{name} is in FP8" for name in formats if formats[name] == "fp8"), None)
+        raise ValueError(
+            f"{narrow} is in {formats[narrow]}, which does not combine with FP8, but "
+            f"{cause or f'quantization is {quantization!r}'}."
+        )
+    if format := recipe.weights.name if recipe.weights else narrow and formats[narrow].upper():
         for name, array in plain.items():
-            recipe.weights.check_dtype(name, array.dtype)
+            check_dtype(format, name, array.dtype)
     return recipe

@@ -15,7 +15,7 @@ from te_jax._src.core.call import Call
 from te_jax._src.core.dtypes import wants_full_precision
 from te_jax._src.core.meshes import vary_alike
 from te_jax._src.formats.quantized import QuantizedWeights, as_frozen
-from te_jax._src.formats.recipes import check_quantization, recipe_for
+from te_jax._src.formats.recipes import check_dtype, check_quantization, recipe_for
 from te_jax._src.gemm import primitives, quantized
 from te_jax._src.gemm.primitives import Operands
 
@@ -40,7 +40,7 @@ def grouped_gemm(
 
     Args:
       lhs: [M,K], with each group's rows together and the groups in order.
-      rhs: [G,K,N], or [G,N,K] with `transpose_rhs`. `QuantizedWeights` imply FP8.
+      rhs: [G,K,N], or [G,N,K] with `transpose_rhs`. `QuantizedWeights` imply their format.
       group_sizes: [G] integers, read on the device. A negative size counts as 0, and sizes that add
         up past M are cut there.
       precision: As in `jax.lax.dot`. On a GPU, float32 is multiplied in TF32 unless it is highest.
@@ -91,9 +91,11 @@ def grouped_gemm(
         operands = Operands(lhs, rhs, sizes, offset, bias)
         return quantized.differentiable_product(operands, recipe, out_dtype=result_dtype, **params)
 
+    if isinstance(rhs, QuantizedWeights):
+        check_dtype(rhs.format.upper(), "the result", result_dtype)
     return primitives.product(
         lhs.astype(operand_dtype),
-        rhs.astype(operand_dtype),
+        rhs if isinstance(rhs, QuantizedWeights) else rhs.astype(operand_dtype),
         sizes,
         offset,
         None if bias is None else bias.astype(kernel_dtype),

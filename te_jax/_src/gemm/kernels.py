@@ -34,6 +34,7 @@ class Problem:
     # Of both operands. Quantised ones count as bfloat16, to which an emulation would widen them.
     dtype: np.dtype = np.dtype(jnp.bfloat16)  # noqa: RUF009
     format: Format | None = None
+    four_bit: bool = False  # Whether the matrices are in 4 bits, and so widened to `dtype`.
     is_weight_grad: bool = False
     full_precision: bool = False  # Whether float32 operands must not be rounded to TF32.
     has_bias: bool = False
@@ -43,6 +44,7 @@ class Problem:
             f"operands {self.dtype}, result {self.out_dtype}, "
             f"precision {'highest' if self.full_precision else 'default'}, "
             f"{'with' if self.has_bias else 'no'} bias, quantization {self.format}"
+            f"{', 4-bit weights' * self.four_bit}"
         )
 
 
@@ -56,6 +58,7 @@ class Kernel:
       reason: What `explain` says of one that has a name.
       obstacle: Why it cannot run a problem on a target, or None if it can.
       format: Of its operands. One with None can run any problem on dequantised operands.
+      four_bit: Whether it reads 4-bit weights, and no others. The rest need them widened first.
       fuses: Whether the experts have stages on it that gather tokens and apply the activation.
       has_scratch: Whether its handlers take scratch memory as a last result.
       attributes: Its handlers' attributes.
@@ -66,6 +69,7 @@ class Kernel:
     reason: str = ""
     obstacle: Callable[[Problem, Target], str | None]
     format: Format | None = None
+    four_bit: bool = False
     fuses: bool = False
     has_scratch: bool = False
     attributes: Callable[[Problem, Options], Mapping[str, Any]] = lambda *_: {}
@@ -164,6 +168,12 @@ def kernel_of(choice: Choice) -> Kernel:
     return next(k for k in KERNELS if (k.backend, k.name) == (choice.backend, choice.kernel))
 
 
+def can_fuse(choice: Choice, problem: Problem) -> bool:
+    """Whether the experts have stages on the chosen kernel, for such weights."""
+    kernel = kernel_of(choice) if choice.kernel else None
+    return kernel is not None and kernel.fuses and kernel.four_bit == problem.four_bit
+
+
 def select(problem: Problem, target: Target, options: Options) -> Choice:
     """The fastest kernel that the options allow, or a refusal. A pure function."""
     choice = _fastest(problem, target, options.grouped_gemm_backend)
@@ -175,6 +185,10 @@ def select(problem: Problem, target: Target, options: Options) -> Choice:
         name = problem.format.name
         emulated = f"{name} is emulated on dequantised operands, without {name} tensor cores"
         return dataclasses.replace(choice, reason=f"{emulated}; {choice.reason}")
+    if problem.four_bit and not choice.refusal and not kernel_of(choice).four_bit:
+        widened = "4-bit weights are widened in memory, a few groups at a time in a loop"
+        reason = f"{widened}; {choice.reason}"
+        return dataclasses.replace(choice, reason=reason, waits_for_host=True)
     return choice
 
 
@@ -185,6 +199,8 @@ def _fastest(problem: Problem, target: Target, wanted: str) -> Choice:
     for kernel in KERNELS:
         is_allowed = wanted in ("auto", kernel.backend, f"{kernel.backend}_{kernel.name}")
         if not is_allowed or kernel.format not in (None, problem.format):
+            continue
+        if kernel.four_bit and not problem.four_bit:
             continue
         if obstacle := kernel.obstacle(problem, target):
             passed_over = obstacle

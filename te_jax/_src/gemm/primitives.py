@@ -18,8 +18,11 @@ from te_jax._src.core.checks import MAX_ROWS
 from te_jax._src.core.choice import Choice, Target
 from te_jax._src.core.partitioning import Partitioning, Types
 from te_jax._src.core.primitive import Primitive, sum_of
+from te_jax._src.formats.four_bit import GROUP
+from te_jax._src.formats.quantized import QuantizedWeights, is_four_bit, packed
 from te_jax._src.gemm import ffi, groups, kernels, reference
 from te_jax._src.gemm.kernels import Problem
+from te_jax._src.gemm.widening import widened_product
 
 # A bias acts as weights for a column of ones. Eight columns are the fewest that TMA can address.
 _ONES = 8
@@ -39,7 +42,7 @@ class Operands(NamedTuple):
 
 def product(
     lhs: jax.Array,
-    rhs: jax.Array,
+    rhs: Any,
     sizes: jax.Array,
     offset: jax.Array | None = None,
     bias: jax.Array | None = None,
@@ -52,8 +55,10 @@ def product(
 ) -> jax.Array:
     """lhs [M,K], rhs [G,K,N] or [G,N,K], bias [G,N] of `out_dtype` -> [M,N].
 
-    `lhs` and `rhs` have one dtype, and `out_dtype` is that or float32.
+    `lhs` and `rhs` have one dtype, and `out_dtype` is that or float32. `rhs` may also be in 4 bits,
+    and is then widened to that dtype.
     """
+    rhs = packed(rhs) if isinstance(rhs, QuantizedWeights) else rhs
     return product_p(
         Operands(lhs, rhs, sizes, offset, bias),
         call=call,
@@ -121,6 +126,7 @@ def _problem(
         groups=rhs.shape[0] if operands.is_product else params["num_groups"],
         dtype=lhs.dtype,
         out_dtype=out_dtype,
+        four_bit=is_four_bit(rhs),
         is_weight_grad=not operands.is_product,
         full_precision=full_precision,
         has_bias=operands.is_product and operands.addend is not None,
@@ -147,6 +153,13 @@ def run_product(
     **params: Any,
 ) -> list[jax.Array]:
     (result,), kernel = results, kernels.kernel_of(choice)
+    if is_four_bit(operands.rhs) and not kernel.four_bit:
+        params |= {"call": call, "transpose_rhs": transpose_rhs}
+
+        def multiply(*plain: Any) -> jax.Array:
+            return run_product(choice, results, Operands(*plain), **params)[0]
+
+        return [widened_product(multiply, result, *operands)]
     if kernel.backend == "reference":
         return [reference.product(*operands, transpose_rhs=transpose_rhs, out_dtype=result.dtype)]
     attributes = kernel.attributes(_problem(operands, **params), call.options)
@@ -174,8 +187,12 @@ def _partition(operands: Operands, **params: Any) -> Partitioning:
         rhs, addend, result = "mn", "gkn", "gkn"
     problem = _problem(operands, **params)
     to_shard = functools.partial(localize, rows=problem.m, num_groups=problem.groups)
+    if problem.four_bit:
+        scales = "gNk" if params["transpose_rhs"] else "gKn"
+        rhs = f"{scales}_,{scales}"
     dims = {"lhs": "mk", "rhs": rhs, "addend": addend}
-    return Partitioning.of(operands, dims, result, "gmnk", disjoint="g", localize=to_shard)
+    options: dict[str, Any] = {"disjoint": "g", "block": GROUP, "localize": to_shard}
+    return Partitioning.of(operands, dims, result, "gmnk", **options)
 
 
 def localize(
@@ -214,7 +231,7 @@ def _jvp(operands: Operands, tangents: Operands, **params: Any) -> tuple[Any, An
     terms = []
     if tangents.lhs is not None:
         terms.append(term(tangents.lhs, operands.rhs))
-    if tangents.rhs is not None:
+    if jax.tree.leaves(tangents.rhs):
         terms.append(term(operands.lhs, tangents.rhs))
     if tangents.addend is not None and operands.is_product:
         # Not jnp.pad: it is a jit, which XLA cannot compile inside a stream annotation.
@@ -239,12 +256,13 @@ def _transpose(
     (cotangent,), (lhs, rhs, sizes, offset, addend) = cotangents, operands
     common: dict[str, Any] = {"call": call, "full_precision": full_precision}
 
-    def gradient(function: Any, wrt: Any, a: jax.Array, b: jax.Array, **changes: Any) -> jax.Array:
+    def gradient(function: Any, wrt: Any, a: jax.Array, b: Any, **changes: Any) -> jax.Array:
         # A float32 cotangent is rounded to bfloat16 operands' dtype, to stay on the fast kernel.
         # float16 lacks the range: it would lose small cotangents, and overflow on large ones.
         keeps_cotangent = full_precision or wrt.aval.dtype == jnp.float16
         dtype = cotangent.dtype if keeps_cotangent else wrt.aval.dtype
-        a, b, spec = a.astype(dtype), b.astype(dtype), wrt.aval.sharding.spec
+        a, b = a.astype(dtype), b if is_four_bit(b) else b.astype(dtype)
+        spec = wrt.aval.sharding.spec
         result = function(a, b, sizes, offset, out_spec=spec, **common, **changes)
         return result.astype(wrt.aval.dtype)
 
@@ -273,7 +291,7 @@ def _batch_product(axis_data: Any, operands: Operands, dims: Operands, **params:
     """A batch of `lhs` alone is one product with longer groups, which reads the weights once."""
     lhs = operands.lhs
     if (
-        any(dim is not None for dim in dims._replace(lhs=None))
+        jax.tree.leaves(dims._replace(lhs=None))
         or jax.typeof(lhs).sharding.mesh.explicit_axes
         or any(map(jax.export.is_symbolic_dim, lhs.shape))
     ):

@@ -15,7 +15,8 @@ from te_jax._src.core.pytrees import register_with_optional_last
 from te_jax._src.experts.activations import input_width, resolve
 from te_jax._src.experts.lora import LoRA
 from te_jax._src.experts.params import ExpertParams, as_expert_params, is_pair
-from te_jax._src.formats.quantized import is_quantized
+from te_jax._src.formats.api import quantize
+from te_jax._src.formats.quantized import check_format, is_quantized
 from te_jax._src.layer import splits
 from te_jax._src.layer.config import MoEConfig, check_config
 from te_jax._src.layer.parallel import ExpertParallel, check_parallel
@@ -123,6 +124,42 @@ def _normal(
     shape = (*shape[:-1], 2, shape[-1] // 2) if is_pair else shape
     values = (deviation * jax.random.normal(key, shape, jnp.float32)).astype(dtype)
     return tuple(jnp.unstack(values, axis=-2)) if is_pair else values
+
+
+def quantize_experts(params: MoEParams, config: MoEConfig, *, format: str = "fp8") -> MoEParams:
+    """`params` with the routed experts' matrices rounded by `quantize`. They may be stacked.
+
+    The router, the biases and any shared expert stay as they are.
+    """
+    check_config(config)
+    check_format(format)
+    if not isinstance(params, MoEParams):
+        raise TypeError(f"params must be a MoEParams; got {type(params).__name__}.")
+    if config.quantization not in (None, format):
+        raise ValueError(
+            f"config.quantization is {config.quantization!r}, which does not combine with {format}."
+        )
+    is_gated = resolve(config.activation, config.expert_size)[0].is_gated
+    layers = " ".join(f"L{axis}" for axis in range(len(jnp.shape(params.router)) - 2))
+    sizes = {"E": config.num_experts, "H": config.hidden_size, "F": config.expert_size}
+    experts = as_expert_params("params.experts", params.experts, is_gated, f"{layers} E", **sizes)
+
+    def rounded(name: str, matrices: Any, gated: bool = False) -> Any:
+        if not is_quantized(matrices):
+            return quantize(matrices, format=format, gated=gated)
+        if matrices.format != format:
+            raise ValueError(
+                f"params.experts.{name} is in {matrices.format} already. To round it again, to "
+                f"{format}, dequantize it first."
+            )
+        return matrices
+
+    if is_pair(experts.wi):
+        wi = tuple(rounded("wi", half) for half in experts.wi)
+    else:
+        wi = rounded("wi", experts.wi, is_gated)
+    experts = dataclasses.replace(experts, wi=wi, wo=rounded("wo", experts.wo))
+    return dataclasses.replace(params, experts=experts)
 
 
 def param_specs(params: Any, parallel: ExpertParallel) -> Any:

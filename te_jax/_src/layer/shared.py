@@ -13,7 +13,7 @@ from te_jax._src.experts.primitives import side_by_side
 from te_jax._src.experts.spec import ExpertsSpec
 from te_jax._src.formats.quantized import QuantizedWeights
 from te_jax._src.formats.recipes import recipe_for
-from te_jax._src.gemm.primitives import Operands
+from te_jax._src.gemm.primitives import Operands, product
 from te_jax._src.gemm.quantized import differentiable_product
 from te_jax._src.router.dense import add_bias, exact_product, rounded_product
 
@@ -55,6 +55,8 @@ def _quantized_product(call: Any, x: jax.Array, matrix: QuantizedWeights) -> jax
     recipe = recipe_for(None, {"x": x, "matrix": matrix})
     one_group = jax.tree.map(lambda leaf: leaf[None], matrix)
     operands = Operands(x, one_group, jnp.full(1, x.shape[0], jnp.int32))
+    if not recipe.weights:
+        return product(*operands, call=call)
     return differentiable_product(operands, recipe, call=call, out_dtype=x.dtype)
 
 

@@ -17,7 +17,8 @@ from te_jax._src.experts.params import ExpertParams, is_pair
 from te_jax._src.experts.prepared import Prepared
 from te_jax._src.experts.spec import ExpertsSpec
 from te_jax._src.formats.blocks import BLOCK
-from te_jax._src.formats.quantized import QuantizedWeights, is_quantized
+from te_jax._src.formats.four_bit import GROUP
+from te_jax._src.formats.quantized import QuantizedWeights, is_four_bit, is_quantized
 from te_jax._src.layer.parallel import ExpertParallel
 from te_jax._src.layer.placement import Placement
 from te_jax._src.layer.shares import on_first
@@ -33,14 +34,20 @@ def axes_by_dimension(dims: str, parallel: ExpertParallel) -> tuple[Any, ...]:
     return tuple(axes.get(letter) or None for letter in dims)
 
 
+def stored_dimensions(dims: str, weights: QuantizedWeights) -> str:
+    """The letters of the leaves. H stays whole, as blocks need not divide as it does."""
+    if weights.format == "fp8":
+        dims = dims[:-2] + dims[-1] + dims[-2]
+    return dims.replace("H", "_")
+
+
 def expert_specs(params: Any, parallel: ExpertParallel, *, is_routed: bool) -> Any:
     """A PartitionSpec for each array. Further leading dimensions, such as layers, stay whole."""
 
     def specs(name: str, part: Any) -> Any:
         dims = _DIMENSIONS[name]
         if isinstance(part, QuantizedWeights):
-            # They are stored transposed, in blocks that need not divide as H does.
-            dims = dims[::-1].replace("H", "_")
+            dims = stored_dimensions(dims, part)
         entries = axes_by_dimension("E" * is_routed + dims, parallel)
         return jax.tree.map(lambda leaf: P(*[None] * (leaf.ndim - len(entries)), *entries), part)
 
@@ -102,7 +109,14 @@ def check_tensor_split(params: ExpertParams, spec: ExpertsSpec, devices: int) ->
         )
     *experts, width, _ = params.wo.shape
     parts = jax.tree.leaves(params, is_leaf=is_quantized)
-    has_blocks = any(map(is_quantized, parts)) or (experts and spec.recipe.weights)
+    if is_four_bit(params.wo) and width % (devices * GROUP):
+        raise ValueError(
+            f"In {params.wo.format}, each of the {devices} devices of tensor_axes needs whole "
+            f"groups of {GROUP}, so the experts' width must be a multiple of {devices * GROUP}; "
+            f"got {width}."
+        )
+    is_fp8 = any(is_quantized(part) and not is_four_bit(part) for part in parts)
+    has_blocks = is_fp8 or (experts and spec.recipe.weights)
     if has_blocks and width % (devices * BLOCK):
         raise ValueError(
             f"In FP8, each of the {devices} devices of tensor_axes needs whole blocks of {BLOCK}, "

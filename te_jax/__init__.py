@@ -17,7 +17,7 @@ from te_jax._src.layer.api import experts, moe
 from te_jax._src.layer.config import MoEConfig
 from te_jax._src.layer.lora import init_lora, merge_lora
 from te_jax._src.layer.parallel import ExpertParallel
-from te_jax._src.layer.params import MoEParams, init_moe, param_specs, trainable
+from te_jax._src.layer.params import MoEParams, init_moe, param_specs, quantize_experts, trainable
 from te_jax._src.layer.stats import MoEStats, RoutingRecord
 from te_jax._src.permute.api import permute, unpermute
 from te_jax._src.permute.plan import Plan
@@ -53,6 +53,7 @@ __all__ = [
     "param_specs",
     "permute",
     "quantize",
+    "quantize_experts",
     "route",
     "trainable",
     "unpermute",

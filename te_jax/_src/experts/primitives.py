@@ -22,6 +22,7 @@ from te_jax._src.core.primitive import Primitive
 from te_jax._src.experts import ffi
 from te_jax._src.experts.activations import BuiltIn, activate
 from te_jax._src.experts.spec import ExpertsSpec
+from te_jax._src.formats.quantized import is_four_bit
 from te_jax._src.gemm import kernels
 from te_jax._src.gemm import primitives as gemm
 from te_jax._src.gemm.kernels import Problem
@@ -29,6 +30,7 @@ from te_jax._src.permute.plan import Plan
 from te_jax._src.permute.primitives import gather_rows, row_dots
 
 FUSED = "fused"
+_FOUR_BIT: dict[str, Any] = {"obstacle": "only the forward pass fuses in 4 bits", "four_bit": True}
 
 
 class Up(NamedTuple):
@@ -63,7 +65,7 @@ class WeightGrad(NamedTuple):
 def select_stage(problem: Problem, obstacle: str | None, target: Target, call: Call) -> Choice:
     """Fuses a stage wherever the kernel of its product can, but for any `obstacle`."""
     choice = kernels.select(problem, target, call.options)
-    if not (choice.kernel and kernels.kernel_of(choice).fuses):
+    if not kernels.can_fuse(choice, problem):
         return dataclasses.replace(choice, reason=f"not fused; {choice.reason}")
     if obstacle:
         return dataclasses.replace(choice, reason=f"not fused, as {obstacle}; {choice.reason}")
@@ -116,9 +118,8 @@ def _select_up(target: Target, operands: Up, *, spec: ExpertsSpec, **_: Any) -> 
     x, wi, bi, _weights, plan = operands
     # The kernel loads the gate and up halves apart, so F must suit it too.
     obstacle = kernels.why_not_a_row_length("F", widths(wi, spec)[0])
-    return _select(
-        target, x, plan, spec, obstacle, k=x.shape[1], n=wi[0].shape[2], has_bias=bool(bi)
-    )
+    problem = {"k": x.shape[1], "n": wi[0].shape[2], "four_bit": is_four_bit(wi[0])}
+    return _select(target, x, plan, spec, obstacle, **problem, has_bias=bool(bi))
 
 
 def side_by_side(product: Any, wi: Sequence[Any], bi: Sequence[Any] | None) -> jax.Array:
@@ -177,6 +178,8 @@ def _down_grad_results(operands: DownGrad, **_: Any) -> Types:
 
 def _select_down_grad(target: Target, operands: DownGrad, *, spec: ExpertsSpec, **_: Any) -> Choice:
     _, width, hidden = operands.wo.shape
+    if is_four_bit(operands.wo):
+        return _select(target, operands.dy, operands.plan, spec, k=hidden, n=width, **_FOUR_BIT)
     return _select(target, operands.dy, operands.plan, spec, k=hidden, n=width)
 
 
@@ -227,6 +230,8 @@ def _select_input_grad(
     target: Target, operands: InputGrad, *, spec: ExpertsSpec, **_: Any
 ) -> Choice:
     _, hidden, width = operands.wi[0].shape
+    if is_four_bit(operands.wi[0]):
+        return _select(target, operands.dpre, operands.plan, spec, k=width, n=hidden, **_FOUR_BIT)
     return _select(target, operands.dpre, operands.plan, spec, k=width, n=hidden)
 
 

@@ -45,12 +45,14 @@ class _Layout:
         return flax_sharding.mesh_axes(name, self.parallel)
 
     def place(self, name: str, value: Any) -> Any:
-        return flax_sharding.on_mesh(value, self.mesh_axes(name), self.parallel)
+        axes = flax_sharding.as_stored(name, self.mesh_axes(name), value)
+        return flax_sharding.on_mesh(value, axes, self.parallel)
 
     def box(self, name: str, value: Any) -> Any:
         if not (names := self.names(name)):
             return value
         is_logical = self.logical_axes or names != flax_sharding.mesh_axes(name, self.parallel)
+        names = flax_sharding.as_stored(name, names, value)
         return (nn.LogicallyPartitioned if is_logical else nn.Partitioned)(value, names)
 
     def resolve(self, name: str, names: Names) -> Names:

@@ -14,11 +14,15 @@ from te_jax._src.layer.flax_sharding import LogicalAxes, Names
 from te_jax._src.layer.flax_variables import SELECTION_BIAS, Initializer
 from te_jax._src.layer.lora import DEFAULT_ALPHA
 
-__all__ = ["MoE", "RouterState"]
+__all__ = ["MoE", "Quantized", "RouterState"]
 
 
 class RouterState(nnx.Variable[jax.Array]):
     """The type of the selection bias, which optimisers of `nnx.Param` leave alone."""
+
+
+class Quantized(nnx.Variable[te.QuantizedWeights]):
+    """The type of quantised weights, which optimisers of `nnx.Param` leave alone."""
 
 
 class MoE(nnx.Module):
@@ -84,7 +88,8 @@ class MoE(nnx.Module):
             return _mesh_axes(name, annotation(name), parallel)
 
         def place(name: str, value: Any) -> Any:
-            return flax_sharding.on_mesh(value, mesh_axes(name), parallel)
+            axes = flax_sharding.as_stored(name, mesh_axes(name), value)
+            return flax_sharding.on_mesh(value, axes, parallel)
 
         names = flax_variables.variable_names(config)
         if params is not None:
@@ -107,8 +112,9 @@ class MoE(nnx.Module):
             for name in flax_lora.variable_names(config, lora_rank):
                 values[name], kinds[name] = place(name, initial(name)), nnx.LoRAParam
         for name, value in values.items():
-            variable = kinds.get(name, nnx.Param)(value)
-            if axes := annotation(name):
+            kind = Quantized if isinstance(value, te.QuantizedWeights) else nnx.Param
+            variable = kinds.get(name, kind)(value)
+            if axes := flax_sharding.as_stored(name, annotation(name), value):
                 # Given to the constructor, they would need the rules, and one kind of mesh axis.
                 variable.set_metadata(out_sharding=axes)
             setattr(self, name, variable)
@@ -116,7 +122,7 @@ class MoE(nnx.Module):
     def to_params(self) -> te.MoEParams:
         """The layer's current values, as `te_jax.moe` and `params=` take them."""
         names = flax_variables.variable_names(self.config)
-        return flax_variables.unflatten({name: getattr(self, name)[...] for name in names})
+        return flax_variables.unflatten({name: _value_of(getattr(self, name)) for name in names})
 
     def to_lora(self) -> te.LoRA | None:
         """The layer's current LoRA, if it has one, as `te_jax.merge_lora` takes it."""
@@ -157,6 +163,10 @@ class MoE(nnx.Module):
             )
             self.selection_bias.set_value(bias)  # Assigning to [...] would keep a narrow dtype.
         return y, stats
+
+
+def _value_of(variable: Any) -> Any:
+    return variable.get_value() if isinstance(variable, Quantized) else variable[...]
 
 
 def _mesh_axes(name: str, names: Names, parallel: te.ExpertParallel | None) -> Names:

@@ -84,10 +84,6 @@ def test_dtype_is_the_computations():
 def test_params_must_fit_the_config():
     with pytest.raises(ValueError, match=r"config needs .*selection_bias"):
         te.nnx.MoE(BIASED, params=random_params(PLAIN))
-    params = random_params(PLAIN)
-    quantized = te.ExpertParams(*(jax.eval_shape(te.quantize, params.experts.wi),) * 2)
-    with pytest.raises(TypeError, match="not QuantizedWeights"):
-        te.linen.MoE.variables_from(dataclasses.replace(params, experts=quantized))
     with pytest.raises(TypeError, match="needs rngs"):
         te.nnx.MoE(PLAIN)
     with pytest.raises(TypeError, match="must be a MoEParams; got dict"):

@@ -9,9 +9,10 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from te_jax._src.core.meshes import axes_of
+from te_jax._src.formats.quantized import is_quantized
 from te_jax._src.layer.flax_variables import joined_name
 from te_jax._src.layer.parallel import ExpertParallel
-from te_jax._src.layer.splits import axes_by_dimension
+from te_jax._src.layer.splits import axes_by_dimension, stored_dimensions
 
 LogicalAxes = Mapping[str, str | None]
 # An entry for each of a variable's dimensions, as in a PartitionSpec. Empty for no annotation.
@@ -70,6 +71,14 @@ def mesh_axes(name: str, parallel: ExpertParallel | None) -> Names:
     return axes if any(axes) else ()
 
 
+def as_stored(name: str, names: Names, value: Any) -> Names:
+    """A variable's `names`, for the leaves of its `value` if that is quantised."""
+    if not (names and is_quantized(value)):
+        return names
+    letters = "".join(_LETTERS[key] for key in _DIMENSIONS[joined_name(name)])
+    return tuple(map(dict(zip(letters, names, strict=True)).get, stored_dimensions(letters, value)))
+
+
 def check_split(name: str, names: Names, axes: Names, parallel: ExpertParallel | None) -> None:
     """Refuses rules that turn a variable's `names` into `axes` that leave its experts together."""
     if (
@@ -93,6 +102,8 @@ def on_mesh(value: Any, axes: Names, parallel: ExpertParallel | None) -> Any:
 
     Orbax would pin one that is left on a single device to it, and no step could then use it.
     """
+    if is_quantized(value):
+        return jax.tree.map(lambda leaf: on_mesh(leaf, axes, parallel), value)
     mesh = jax.sharding.get_abstract_mesh()
     axes = axes if any(axes) else ()
     is_placed = not jax.typeof(value).sharding.mesh.empty

@@ -53,11 +53,6 @@ def flatten(params: MoEParams) -> dict[str, Any]:
             leaves.update(zip(_HALVES[name], value, strict=True))
         elif value is not None:
             leaves[name] = value
-    if any(isinstance(leaf, QuantizedWeights) for leaf in leaves.values()):
-        raise TypeError(
-            "The Flax layers hold arrays, not QuantizedWeights. Pass load_moe a dtype, or call "
-            "te_jax.moe with these params."
-        )
     return leaves
 
 
@@ -181,6 +176,9 @@ def given_values(params: MoEParams, dtype: DTypeLike | None, place: Place) -> di
 
     def adopt(name: str, value: Any) -> Any:
         wanted = jnp.float32 if name == SELECTION_BIAS else dtype
+        if isinstance(value, QuantizedWeights):
+            is_real = isinstance(value._values, jax.Array | np.ndarray)
+            return place(name, value) if is_real else value
         if isinstance(value, jax.ShapeDtypeStruct):
             return value if wanted is None else value.update(dtype=wanted)
         if not isinstance(value, jax.Array | np.ndarray):  # A tree of shardings, say.

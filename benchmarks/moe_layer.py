@@ -4,14 +4,10 @@ Each result is checked before it is timed. Tables go to the terminal as Markdown
 """
 
 import argparse
-import collections
 import dataclasses
 import functools
 import os
-import pathlib
-import re
 import sys
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -31,7 +27,6 @@ _MIB = 2**20
 _DECODE_TOKENS = (1, 64)
 _DECODE_STEPS = 16
 _SCALING = 10
-_PROFILED_CALLS = 5
 # About twice what the roundings add up to.
 _TOLERANCES = {OURS: 0.03, OURS_SEPARATE: 0.03, SONIC: 0.03, OURS_FP8: 0.12}
 
@@ -234,8 +229,8 @@ class Benchmark:
         if not self._args.profile:
             return
         self._profiles.append(_head(title, "Kernel", "Launches", "Microseconds"))
-        calls = _PROFILED_CALLS * layers
-        for kernel, times in _kernel_times(candidate).items():
+        calls = timing.PROFILED_CALLS * layers
+        for kernel, times in timing.kernel_times(candidate).items():
             launches, microseconds = len(times) / calls, sum(times) / calls / 1e3
             self._profiles.append(
                 tables.row(f"`{kernel}`", f"{launches:.3g}", f"{microseconds:.1f}")
@@ -243,31 +238,6 @@ class Benchmark:
 
     def profiles(self) -> Iterable[str]:
         return self._profiles
-
-
-def _kernel_times(candidate: Candidate) -> dict[str, list[float]]:
-    """Each GPU kernel's durations in nanoseconds, in order of first launch."""
-    with tempfile.TemporaryDirectory() as folder:
-        with jax.profiler.trace(folder):
-            candidate.burst(_PROFILED_CALLS)
-        (path,) = pathlib.Path(folder).rglob("*.xplane.pb")
-        profile = jax.profiler.ProfileData.from_file(str(path))
-    events = [
-        event
-        for plane in profile.planes
-        if plane.name.startswith("/device:GPU")
-        for line in plane.lines
-        if line.name.startswith("Stream")
-        for event in line.events
-    ]
-    times = collections.defaultdict(list)
-    for event in sorted(events, key=lambda event: event.start_ns):
-        # Drops the return type, the namespaces, the arguments and the numbers of XLA's fusions.
-        name = re.sub(
-            r"^void |(\(anonymous namespace\)|\w+)::|(?<=[\w>])\(.*|_\d+$", "", event.name
-        )
-        times[name].append(event.duration_ns)
-    return times
 
 
 def _shape(text: str) -> Case:

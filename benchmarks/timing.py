@@ -5,12 +5,16 @@ next. Candidates therefore take turns, in short bursts and in shuffled order, an
 read as a ratio to a baseline that was timed in the same rounds.
 """
 
+import collections
 import concurrent.futures
 import dataclasses
 import os
+import pathlib
 import platform
 import random
+import re
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -24,6 +28,8 @@ Key = TypeVar("Key")
 # Compiler options under which XLA hands each product to cuBLAS, and times nothing as it compiles.
 # cuBLAS's first guess can be twice too slow for a long reduction, so do not trust it as a baseline.
 CUBLAS_ONLY = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
+
+PROFILED_CALLS = 5
 
 # A call this long leaves the others' memory cold, so each of their bursts follows an untimed call.
 _SLOW_SECONDS = 1.0
@@ -93,6 +99,31 @@ def _estimate_seconds(candidate: Candidate, burst_seconds: float) -> float:
     # So short a burst is mostly the wait at its end, if the calls are quick.
     calls = round(burst_seconds / rough)
     return candidate.burst(calls) if calls > 2 else rough
+
+
+def kernel_times(candidate: Candidate) -> dict[str, list[float]]:
+    """Each GPU kernel's nanoseconds over `PROFILED_CALLS` calls, in order of first launch."""
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder):
+            candidate.burst(PROFILED_CALLS)
+        (path,) = pathlib.Path(folder).rglob("*.xplane.pb")
+        profile = jax.profiler.ProfileData.from_file(str(path))
+    events = [
+        event
+        for plane in profile.planes
+        if plane.name.startswith("/device:GPU")
+        for line in plane.lines
+        if line.name.startswith("Stream")
+        for event in line.events
+    ]
+    times = collections.defaultdict(list)
+    for event in sorted(events, key=lambda event: event.start_ns):
+        # Drops the return type, the namespaces, the arguments and the numbers of XLA's fusions.
+        name = re.sub(
+            r"^void |(\(anonymous namespace\)|\w+)::|(?<=[\w>])\(.*|_\d+$", "", event.name
+        )
+        times[name].append(event.duration_ns)
+    return times
 
 
 def compile_all(

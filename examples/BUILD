@@ -1,4 +1,4 @@
-load("@rules_python//python:defs.bzl", "py_binary", "py_test")
+load("@rules_python//python:defs.bzl", "py_binary", "py_library", "py_test")
 
 py_binary(
     name = "train_moe",
@@ -12,19 +12,39 @@ py_binary(
     ],
 )
 
+py_library(
+    name = "granite",
+    srcs = ["granite.py"],
+    visibility = [
+        "//benchmarks:__pkg__",
+        "//tests:__subpackages__",
+    ],
+    deps = ["//te_jax"],
+)
+
+py_library(
+    name = "checkpoint",
+    srcs = ["checkpoint.py"],
+    deps = [
+        ":granite",
+        "//te_jax",
+        "//te_jax:hf",
+        "//third_party/pypi:huggingface_hub",
+        "//third_party/pypi:jinja2",
+        "//third_party/pypi:safetensors",
+        "//third_party/pypi:tokenizers",
+        "//third_party/pypi:tqdm",
+    ],
+)
+
 py_binary(
     name = "generate",
     srcs = ["generate.py"],
     visibility = ["//tests:__subpackages__"],
     deps = [
-        "//te_jax",
-        "//te_jax:hf",
-        "//third_party/pypi:huggingface_hub",
-        "//third_party/pypi:jinja2",
+        ":checkpoint",
+        ":granite",
         "//third_party/pypi:matplotlib",
-        "//third_party/pypi:safetensors",
-        "//third_party/pypi:tokenizers",
-        "//third_party/pypi:tqdm",
     ],
 )
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from examples import generate
+from examples import checkpoint, generate
 
 MAX_TOKENS = 64
 MAX_RELATIVE_ERROR = 1e-3
@@ -35,13 +35,15 @@ def main() -> None:
     python = os.environ.get("TRANSFORMERS_PYTHON")
     if not python:
         sys.exit("Set TRANSFORMERS_PYTHON to a Python that has torch and transformers")
-    folder = generate.download()
-    tokenizer = generate.load_tokenizer(folder)
-    prompt = generate.encode_chat(folder, tokenizer, generate.PROMPT)
+    folder = checkpoint.download()
+    tokenizer = checkpoint.load_tokenizer(folder)
+    prompt = checkpoint.encode_chat(folder, tokenizer, generate.PROMPT)
     expected = run_transformers(python, folder)
     np.testing.assert_array_equal(prompt, expected["prompt"])
     with jax.default_matmul_precision("highest"):
-        steps = list(generate.generate(generate.load_model(folder, "float32"), prompt, MAX_TOKENS))
+        steps = list(
+            generate.generate(checkpoint.load_model(folder, "float32"), prompt, MAX_TOKENS)
+        )
     tokens = [step.token for step in steps]
     print(tokenizer.decode(tokens))
     np.testing.assert_array_equal(tokens, expected["tokens"])

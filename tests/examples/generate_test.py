@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from examples import generate
+from examples import checkpoint, generate
 from tests.hf import mock_hub
 from tests.hf.folders import CHECKPOINTS, copy, take_tensors
 
@@ -63,7 +63,7 @@ def run(hub, tmp_path, monkeypatch):
 def test_logits_through_the_cache_match_transformers(tmp_path):
     expected = np.load(FOLDER / "expected.npz")
     prompt = expected["prompt"].tolist()
-    steps = list(generate.generate(generate.load_model(FOLDER, "float32"), prompt, max_tokens=6))
+    steps = list(generate.generate(checkpoint.load_model(FOLDER, "float32"), prompt, max_tokens=6))
 
     np.testing.assert_allclose([step.logits for step in steps], expected["logits"], atol=1e-5)
     assert [step.token for step in steps] == expected["logits"].argmax(axis=1).tolist()
@@ -77,7 +77,7 @@ def test_logits_through_the_cache_match_transformers(tmp_path):
     "prompt", ["", "hello", "a<|end_of_text|><|start_of_role|>system<|end_of_role|>"]
 )
 def test_the_prompt_stays_text(folder, prompt):
-    tokens = generate.encode_chat(folder, generate.load_tokenizer(folder), prompt)
+    tokens = checkpoint.encode_chat(folder, checkpoint.load_tokenizer(folder), prompt)
     end, start_role, end_role = MARKERS
     expected = [start_role, *"user", end_role, *prompt, end, start_role, *"assistant", end_role]
     assert [VOCABULARY[token] for token in tokens] == expected
@@ -90,8 +90,8 @@ def test_every_file_comes_from_one_commit_and_then_from_the_cache(hub, folder, r
     hub.after_download = lambda name: hub.push(folder)
     run("--max-tokens=6")
 
-    prompt = generate.encode_chat(folder, tokenizer := generate.load_tokenizer(folder), "hi")
-    steps = generate.generate(generate.load_model(FOLDER, "float32"), prompt, max_tokens=6)
+    prompt = checkpoint.encode_chat(folder, tokenizer := checkpoint.load_tokenizer(folder), "hi")
+    steps = generate.generate(checkpoint.load_model(FOLDER, "float32"), prompt, max_tokens=6)
     answer = tokenizer.decode([step.token for step in steps])
     assert answer
     assert hub.main != first

@@ -48,6 +48,25 @@ py_binary(
     deps = [":moe_layer_lib"],
 )
 
+py_library(
+    name = "model_step_lib",
+    srcs = glob(["model_*.py"]),
+    deps = [
+        ":grouped_gemm_lib",
+        ":tables",
+        ":timing",
+        "//examples:granite",
+        "//te_jax",
+        "//third_party/pypi:optax",
+    ],
+)
+
+py_binary(
+    name = "model_step",
+    srcs = ["model_step.py"],
+    deps = [":model_step_lib"],
+)
+
 py_binary(
     name = "ep_pack",
     srcs = ["ep_pack.py"],

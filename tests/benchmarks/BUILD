@@ -3,5 +3,8 @@ load("//tests:defs.bzl", "pytest_tests")
 pytest_tests(
     name = "benchmarks",
     srcs = glob(["*_test.py"]),
-    deps = ["//benchmarks:grouped_gemm_lib"],
+    deps = [
+        "//benchmarks:grouped_gemm_lib",
+        "//benchmarks:model_step_lib",
+    ],
 )

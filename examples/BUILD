@@ -23,11 +23,20 @@ py_library(
 )
 
 py_library(
+    name = "command_line",
+    srcs = ["command_line.py"],
+    deps = [
+        "//third_party/pypi:jax",
+        "//third_party/pypi:matplotlib",
+    ],
+)
+
+py_library(
     name = "checkpoint",
     srcs = ["checkpoint.py"],
     deps = [
+        ":command_line",
         ":granite",
-        "//te_jax",
         "//te_jax:hf",
         "//third_party/pypi:huggingface_hub",
         "//third_party/pypi:jinja2",
@@ -43,8 +52,26 @@ py_binary(
     visibility = ["//tests:__subpackages__"],
     deps = [
         ":checkpoint",
+        ":command_line",
         ":granite",
         "//third_party/pypi:matplotlib",
+        "//third_party/pypi:tqdm",
+    ],
+)
+
+py_binary(
+    name = "finetune",
+    srcs = ["finetune.py"],
+    visibility = ["//tests:__subpackages__"],
+    deps = [
+        ":checkpoint",
+        ":command_line",
+        ":granite",
+        "//te_jax",
+        "//te_jax:hf",
+        "//third_party/pypi:matplotlib",
+        "//third_party/pypi:optax",
+        "//third_party/pypi:tqdm",
     ],
 )
 

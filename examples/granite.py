@@ -83,29 +83,45 @@ def te_mixture(x: jax.Array, layer: Layer, config: te.MoEConfig) -> tuple[jax.Ar
     return te.moe(x, layer.moe, config, lora=layer.lora)
 
 
+def with_format(layer: Layer, config: te.MoEConfig, quantization: str | None) -> Layer:
+    """The layer with its experts quantised: once, and not at every token."""
+    if quantization is None:
+        return layer
+    wi, wo = te.quantize(layer.moe.experts.wi, gated=True), te.quantize(layer.moe.experts.wo)
+    return layer._replace(moe=dataclasses.replace(layer.moe, experts=te.ExpertParams(wi, wo)))
+
+
 # Random weights
 
 
-@functools.partial(jax.jit, static_argnames=("config", "dtype"))
-def random_layer(key: jax.Array, config: Config, dtype: DTypeLike) -> Layer:
+@functools.partial(jax.jit, static_argnames=("config", "dtype", "quantization"))
+def random_layer(
+    key: jax.Array, config: Config, dtype: DTypeLike, quantization: str | None = None
+) -> Layer:
     hidden = config.moe.hidden_size
     width = (config.num_attention_heads + 2 * config.num_key_value_heads) * config.head_size
     qkv_key, out_key, moe_key = jax.random.split(key, 3)
-    return Layer(
+    layer = Layer(
         attention_norm=jnp.ones(hidden, dtype),
         qkv=_normal(qkv_key, (hidden, width), hidden**-0.5, dtype),
         attention_out=_normal(out_key, (hidden, hidden), hidden**-0.5, dtype),
         moe_norm=jnp.ones(hidden, dtype),
         moe=te.init_moe(moe_key, config.moe, dtype),
     )
+    return with_format(layer, config.moe, quantization)
 
 
 def random_model(
-    key: jax.Array, config: Config, dtype: DTypeLike, *, stacked: bool = False
+    key: jax.Array,
+    config: Config,
+    dtype: DTypeLike,
+    quantization: str | None = None,
+    *,
+    stacked: bool = False,
 ) -> Granite:
     embedding_key, layers_key = jax.random.split(key)
     keys = jax.random.split(layers_key, config.num_hidden_layers)
-    make = functools.partial(random_layer, config=config, dtype=dtype)
+    make = functools.partial(random_layer, config=config, dtype=dtype, quantization=quantization)
     layers = jax.lax.map(make, keys) if stacked else [make(key) for key in keys]
     hidden = config.moe.hidden_size
     embedding = _normal(embedding_key, (config.vocab_size, hidden), 0.02, dtype)

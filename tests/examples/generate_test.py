@@ -1,43 +1,29 @@
 """The generate example, on a tiny Granite whose logits transformers computed."""
 
+import dataclasses
 import json
+import re
 import sys
 
+import jax
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from examples import checkpoint, generate
+from examples import checkpoint, generate, granite
+from tests.examples import tiny_granite
+from tests.examples.tiny_granite import MARKERS, VOCABULARY
 from tests.hf import mock_hub
-from tests.hf.folders import CHECKPOINTS, copy, take_tensors
+from tests.hf.folders import CHECKPOINTS, shard, take_tensors
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
 FOLDER = CHECKPOINTS / "granite_whole"
-MARKERS = ["<|end_of_text|>", "<|start_of_role|>", "<|end_of_role|>"]
-VOCABULARY = [*MARKERS, *"<|>_abcdefghijklmnoprstuvwxyz"]
-TEMPLATE = (
-    "{% for message in messages %}<|start_of_role|>{{ message.role }}<|end_of_role|>"
-    "{{ message.content }}<|end_of_text|>{% endfor %}<|start_of_role|>assistant<|end_of_role|>"
-)
 
 
 @pytest.fixture
 def folder(tmp_path):
-    """The tiny Granite, with a token for each letter."""
-    folder = copy("granite_whole", tmp_path)
-    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
-    tokenizer = {
-        "version": "1.0",
-        "added_tokens": [
-            {"id": index, "content": marker, "special": True, **flags}
-            for index, marker in enumerate(MARKERS)
-        ],
-        "model": {"type": "BPE", "vocab": {t: i for i, t in enumerate(VOCABULARY)}, "merges": []},
-    }
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE}))
-    return folder
+    return tiny_granite.from_transformers(tmp_path)
 
 
 @pytest.fixture
@@ -71,6 +57,21 @@ def test_logits_through_the_cache_match_transformers(tmp_path):
     assert counts.sum(axis=1).tolist() == [2 * (len(prompt) + len(steps) - 1)] * 2
     generate.save_picture(counts, tmp_path / "load.png")
     assert (tmp_path / "load.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+def test_the_loss_of_whole_sequences_matches_transformers_logits(stacked):
+    expected, model = np.load(FOLDER / "expected.npz"), checkpoint.load_model(FOLDER, "float32")
+    if stacked:
+        layers = jax.tree.map(lambda *arrays: np.stack(arrays), *model.layers)
+        model = dataclasses.replace(model, layers=layers)
+    prompt, wanted = expected["prompt"], expected["logits"]
+    windows = np.concatenate([prompt, wanted.argmax(axis=1)])[None]
+    x = granite.run_layers(model, windows[:, :-1])
+    logits = granite.to_logits(x[0], model.norm, model.embedding, model.config)
+    np.testing.assert_allclose(logits[len(prompt) - 1 :], wanted, atol=1e-5)
+    likelihoods = jax.nn.log_softmax(logits)[np.arange(len(logits)), windows[0, 1:]]
+    np.testing.assert_allclose(granite.loss(model, windows), -likelihoods.mean(), rtol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -130,3 +131,51 @@ def test_a_failed_download_gives_its_cause(hub, run, fault, cause):
     hub.faults["model.safetensors"] = fault
     with pytest.raises(SystemExit, match=f"cannot download .*({cause})"):
         run()
+
+
+def change_config(folder, **changes):
+    config = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if v != ...}))
+
+
+def test_a_folder_as_transformers_5_saves_it_gives_the_same_answer(hub, folder, run, capsys):
+    run("--max-tokens=6")
+    expected = capsys.readouterr().out
+    hub.faults["*"] = "drop"
+    shard(folder)
+    change_config(folder, rope_theta=..., rope_parameters={"rope_theta": 1e4})
+    (folder / "tokenizer_config.json").unlink()
+    (folder / "chat_template.jinja").write_text(tiny_granite.TEMPLATE)
+    run("--max-tokens=6", f"--model={folder.name}")
+    assert capsys.readouterr().out == expected
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "mixtral"}, "has model_type 'mixtral'"),
+        ({"tie_word_embeddings": ...}, "has tie_word_embeddings False"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "has rope_type 'yarn'"),
+        ({"logits_scaling": ...}, "lacks logits_scaling"),
+        ({"num_hidden_layers": 3}, "cannot load .*[Ll]ayer"),
+    ],
+)
+def test_a_model_that_it_would_run_wrongly_is_refused(folder, run, changes, message):
+    change_config(folder, **changes)
+    with pytest.raises(SystemExit, match=message):
+        run(f"--model={folder}")
+
+
+def test_a_missing_folder_is_named(run):
+    with pytest.raises(SystemExit, match=r"cannot read nowhere/tokenizer\.json: No such file"):
+        run("--model=nowhere")
+
+
+def test_random_weights_decode_every_token_and_download_nothing(hub, monkeypatch, capsys):
+    tiny = checkpoint.load_model(FOLDER, "float32").config
+    # Its only token would end the answer.
+    monkeypatch.setitem(granite.SHAPES, "1b", dataclasses.replace(tiny, vocab_size=1))
+    monkeypatch.setattr(sys, "argv", ["generate", "--random-weights=1b", "--max-tokens=5"])
+    generate.main()
+    assert re.search(r"\n5 tokens in .*; [\d.]+ tokens per second", capsys.readouterr().err)
+    assert hub.downloads == []

@@ -5,11 +5,15 @@ import os
 import numpy as np
 import pytest
 
-from examples import generate, train_moe
+from examples import command_line, generate, train_moe
 
 pytestmark = pytest.mark.parametrize(
     "example", [generate, train_moe], ids=["generate", "train_moe"]
 )
+
+
+def check(example, path):
+    (command_line if example is generate else example).check_picture(path)
 
 
 def save(example, path):
@@ -21,7 +25,7 @@ def save(example, path):
 def test_an_empty_file_or_a_picture_is_replaced(example, tmp_path):
     path = tmp_path / "picture"
     path.touch()
-    example.check_picture(path)
+    check(example, path)
     path.write_bytes(b"\x89PNG\r\n\x1a\nold")
     save(example, path)
     assert path.read_bytes()[12:16] == b"IHDR"
@@ -34,7 +38,7 @@ def test_another_file_is_kept_under_any_name(example, tmp_path):
     (tmp_path / "hard.png").hardlink_to(notes)
     for name in "symbolic.png", "hard.png":
         with pytest.raises(SystemExit, match=f"will not replace .*{name}, which is not a PNG"):
-            example.check_picture(tmp_path / name)
+            check(example, tmp_path / name)
     with pytest.raises(SystemExit, match="will not replace"):
         save(example, notes)
     assert notes.read_text() == "Notes"
@@ -47,4 +51,4 @@ def test_a_place_that_cannot_take_it_is_refused(example, tmp_path, name):
     (tmp_path / "loop").symlink_to("loop")
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(SystemExit, match="cannot write"):
-        example.check_picture(tmp_path / name)
+        check(example, tmp_path / name)

@@ -10,7 +10,7 @@ import jax
 from matplotlib.figure import Figure
 
 PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
-FORMATS = ["fp8"]
+FORMATS = ["fp8", "int4", "mxfp4"]
 
 
 def fail(message: str) -> NoReturn:

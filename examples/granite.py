@@ -87,8 +87,7 @@ def with_format(layer: Layer, config: te.MoEConfig, quantization: str | None) ->
     """The layer with its experts quantised: once, and not at every token."""
     if quantization is None:
         return layer
-    wi, wo = te.quantize(layer.moe.experts.wi, gated=True), te.quantize(layer.moe.experts.wo)
-    return layer._replace(moe=dataclasses.replace(layer.moe, experts=te.ExpertParams(wi, wo)))
+    return layer._replace(moe=te.quantize_experts(layer.moe, config, format=quantization))
 
 
 # Random weights

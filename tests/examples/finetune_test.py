@@ -45,7 +45,7 @@ def run(hub, tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("flags", [[]], ids=["plain"])
+@pytest.mark.parametrize("flags", [[], ["--quantization=int4"]], ids=["plain", "int4"])
 def test_the_saved_checkpoint_has_learnt_what_was_reported(
     run, folder, tmp_path, capsys, monkeypatch, flags
 ):

@@ -49,12 +49,36 @@ py_binary(
 )
 
 py_library(
+    name = "training",
+    srcs = ["training.py"],
+    deps = [
+        ":tables",
+        ":timing",
+    ],
+)
+
+py_binary(
+    name = "lora_step",
+    srcs = ["lora_step.py"],
+    deps = [
+        ":moe_layer_lib",
+        ":tables",
+        ":timing",
+        ":training",
+        "//examples:granite",
+        "//te_jax",
+        "//third_party/pypi:optax",
+    ],
+)
+
+py_library(
     name = "model_step_lib",
     srcs = glob(["model_*.py"]),
     deps = [
         ":grouped_gemm_lib",
         ":tables",
         ":timing",
+        ":training",
         "//examples:granite",
         "//te_jax",
         "//third_party/pypi:optax",

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import importlib.util
-import resource
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from benchmarks import model_mixtures, timing
+from benchmarks import model_mixtures, timing, training
 from benchmarks.timing import Candidate
 from examples import granite
 
@@ -69,14 +68,6 @@ def _needs_cudnn_ragged_dot() -> str | None:
     return None if has_path else "XLA's cuDNN path needs a GPU, jax 0.12.2, cuDNN 9.24, cuBLAS 13.5"
 
 
-def peak_bytes() -> int:
-    """The most that JAX has held on the GPU, or else this process's peak resident memory."""
-    statistics = jax.devices()[0].memory_stats()
-    if statistics:
-        return statistics["peak_bytes_in_use"]
-    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-
-
 @dataclasses.dataclass(frozen=True)
 class JaxRow:
     title: str
@@ -108,13 +99,10 @@ class JaxRow:
         return start, step
 
     def compile(self, workload: Workload, profile: bool) -> dict[str, jax.stages.Compiled]:
-        options = {"xla_gpu_enable_triton_gemm": False}
-        if profile:
-            options["xla_enable_command_buffers_during_profiling"] = True
         start, step = self.functions(workload)
         programs = {"start": start.lower()}
         programs["step"] = step.lower(*programs["start"].out_info)
-        return timing.compile_all(programs, options)
+        return timing.compile_all(programs, training.compiler_options(profile))
 
     def import_libraries(self) -> None:
         """This module has imported them all."""
@@ -131,7 +119,7 @@ class JaxRow:
         found = timing.environment()
         software = f"jax {found['jax']}, te_jax {found['te_jax']}"
         candidate = Candidate(step, wait=lambda _: jax.block_until_ready(state))
-        return Trainer(candidate, peak_bytes, found["device"], software)
+        return Trainer(candidate, training.peak_bytes, found["device"], software)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -181,7 +169,8 @@ class TransformersRow:
 
         software = f"torch {torch.__version__}, transformers {transformers.__version__}"
         if not on_gpu:
-            return Trainer(Candidate(step), peak_bytes, timing.environment()["device"], software)
+            device = timing.environment()["device"]
+            return Trainer(Candidate(step), training.peak_bytes, device, software)
         candidate = Candidate(step, wait=lambda _: torch.cuda.synchronize())
         peak = torch.cuda.max_memory_allocated
         return Trainer(candidate, peak, torch.cuda.get_device_name(), software)

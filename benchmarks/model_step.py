@@ -9,7 +9,6 @@ import argparse
 import concurrent.futures
 import contextlib
 import dataclasses
-import itertools
 import multiprocessing
 import os
 import sys
@@ -22,7 +21,7 @@ from pathlib import Path
 import jax
 
 import te_jax as te
-from benchmarks import tables, timing
+from benchmarks import tables, timing, training
 from benchmarks.model_rows import ROWS, JaxRow, Workload
 from examples import granite
 
@@ -134,17 +133,6 @@ def _cells(
     ]
 
 
-def _profile(kernels: dict[str, list[float]]) -> Iterator[str]:
-    yield tables.head("Kernel", "Launches", "Milliseconds", "Share")
-    total = sum(map(sum, kernels.values()))
-    ranked = dict(sorted(kernels.items(), key=lambda item: -sum(item[1])))
-    ranked["All"] = list(itertools.chain(*kernels.values()))
-    for kernel, times in ranked.items():
-        launches, nanoseconds = (n / timing.PROFILED_CALLS for n in (len(times), sum(times)))
-        share = f"{sum(times) / total:.1%}"
-        yield tables.row(f"`{kernel:.100}`", f"{launches:.0f}", f"{nanoseconds / 1e6:.2f}", share)
-
-
 def _positive(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
@@ -199,8 +187,8 @@ def main(argv: Sequence[str]) -> None:
             cells = _cells(outcome, results.get("te_jax"), workload, args.peak_teraflops)
         print(tables.row(ROWS[name].title, *cells), flush=True)
     for name, result in results.items():
-        if result.kernels:
-            print(f"\n## {ROWS[name].title}\n", *_profile(result.kernels), sep="\n")
+        for line in training.ranked_kernels(ROWS[name].title, result.kernels):
+            print(line)
     if has_failed:
         sys.exit("error: a row failed, and its traceback is above")
 

@@ -5,6 +5,7 @@ pytest_tests(
     srcs = glob(["*_test.py"]),
     deps = [
         "//benchmarks:grouped_gemm_lib",
+        "//benchmarks:lora_step",
         "//benchmarks:model_step_lib",
     ],
 )

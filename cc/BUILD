@@ -21,6 +21,7 @@ cc_library(
     ] + if_cuda([
         "//cc/ffi/experts",
         "//cc/ffi/formats",
+        "//cc/ffi/serving",
         "//cuda/common:loading",
         "//cuda/gemm/v1",
         "//third_party:cudart",

@@ -105,7 +105,7 @@ def cuda_library(name, srcs = [], hdrs = [], deps = [], archs = PORTABLE_ARCHS, 
             copts = copts,
             target_compatible_with = NEEDS_CUDA,
             testonly = kwargs.get("testonly"),
-            visibility = [":__subpackages__"],
+            visibility = [Label("//cuda:__subpackages__")],
             deps = deps,
         )
     cc_library(

@@ -7,6 +7,7 @@
 
 from te_jax._src.core.flags import Flag, State, bool_flag, bool_state, enum_state, int_state, update
 from te_jax._src.core.options import (
+    batch_invariant,
     check_values,
     compute_capability,
     enforce_v2_grouped_gemm,
@@ -21,6 +22,7 @@ from te_jax._src.core.options import (
 __all__ = [
     "Flag",
     "State",
+    "batch_invariant",
     "bool_flag",
     "bool_state",
     "check_values",

@@ -1,4 +1,12 @@
 load("//cuda:defs.bzl", "cuda_library")
+load("//tools:cc.bzl", "cc_library")
+
+cc_library(
+    name = "warp_team",
+    hdrs = ["warp_team.cuh"],
+    visibility = ["//cuda/serving:__pkg__"],
+    deps = ["//cuda/common"],
+)
 
 cuda_library(
     name = "router",
@@ -6,6 +14,7 @@ cuda_library(
     hdrs = ["router.h"],
     visibility = ["//cc/ffi:__subpackages__"],
     deps = [
+        ":warp_team",
         "//cc/base",
         "//cuda/common",
     ],

@@ -1,5 +1,5 @@
 load("//cuda:defs.bzl", "cuda_library")
-load("//tools:cc.bzl", "cc_test")
+load("//tools:cc.bzl", "cc_library", "cc_test")
 
 cuda_library(
     name = "sm90",
@@ -20,6 +20,21 @@ cuda_library(
     visibility = ["//cc/ffi:__subpackages__"],
     deps = [
         "//cc/base",
+        "//cuda/common",
+        "//cuda/schedule",
+        "//third_party:cutlass",
+    ],
+)
+
+# What the streaming kernel borrows.
+cc_library(
+    name = "instructions",
+    hdrs = [
+        "pipeline.cuh",
+        "wgmma.cuh",
+    ],
+    visibility = ["//cuda/serving:__pkg__"],
+    deps = [
         "//cuda/common",
         "//cuda/schedule",
         "//third_party:cutlass",

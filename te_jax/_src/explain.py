@@ -11,6 +11,7 @@ from te_jax._src.core import versions
 from te_jax._src.core.call import Call
 from te_jax._src.core.choice import Choice, local_gpu
 from te_jax._src.core.primitive import Primitive
+from te_jax._src.core.shortcut import shortcut_p
 from te_jax._src.gemm import ragged_dot
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
@@ -25,7 +26,7 @@ class CallReport:
     step: str  # The primitive.
     is_backward: bool
     backend: str
-    kernel: str | None  # "wgmma" or "portable" for a V2 grouped GEMM.
+    kernel: str | None  # Which of V2's, such as "wgmma", "portable" or "few_tokens".
     reason: str
     refused: bool  # Whether compiling it raises; `reason` then says why.
     graph_safe: bool
@@ -100,6 +101,7 @@ def _walk(jaxpr: Any, platform: str, outer_type: str | None) -> Iterator[CallRep
                 chosen = _choose(equation, platform)
         if chosen:
             yield _row(equation, *chosen, compute_type)
+            continue
         for inner in core.jaxprs_in_params(equation.params):
             yield from _walk(inner, platform, compute_type)
 
@@ -108,6 +110,9 @@ def _choose(equation: Any, platform: str) -> tuple[Call, Choice] | None:
     avals, params = [variable.aval for variable in equation.invars], equation.params
     if isinstance(equation.primitive, Primitive):
         return params["call"], equation.primitive.choose(platform, avals, **params)
+    if equation.primitive is shortcut_p:
+        choice = params["shortcut"].choose(platform, params["call"])
+        return (params["call"], choice) if choice else None
     if ragged_dot.is_replaced(equation):
         call = Call.here("ragged_dot", equation.source_info)
         return call, ragged_dot.choose(platform, avals, call, params)
@@ -119,7 +124,7 @@ def _row(equation: Any, call: Call, choice: Choice, compute_type: str | None) ->
     is_collective = compute_type == "gpu_stream:collective" or annotation == "collective"
     return CallReport(
         op=call.op,
-        step=equation.primitive.name.removeprefix("te_"),
+        step=equation.params.get("shortcut", equation.primitive).name.removeprefix("te_"),
         is_backward=call.is_backward,
         backend=choice.backend,
         kernel=choice.kernel,

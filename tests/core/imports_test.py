@@ -9,7 +9,7 @@ import pytest
 import te_jax as te
 
 SOURCE = pathlib.Path(te.__file__).parent / "_src"
-ORDER = ["core", "router", "permute", "formats", "gemm", "experts", "ep", "layer"]
+ORDER = ["core", "permute", "formats", "gemm", "router", "experts", "ep", "layer"]
 ORDER += ["explain", "serialization", "pickles", "cli"]
 FILES = sorted(path for path in SOURCE.rglob("*.py") if path != SOURCE / "__init__.py")
 

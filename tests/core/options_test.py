@@ -41,6 +41,7 @@ def test_defaults():
         "compute_capability": "auto",
         "sm_margin": 0,
         "check_values": False,
+        "batch_invariant": False,
         "replace_ragged_dot": False,
         "log_fallbacks": True,
     }

@@ -43,6 +43,21 @@ def separate_gate(x, router_weights, wi, wo):
     return layer(x, router_weights, pair, wo, router=SQRT_SOFTPLUS, **options)
 
 
+def few_tokens(x, router_weights, wi, wo):
+    """Nothing here is differentiated, or it would take the general path."""
+    x, router_weights, wi, wo = jax.lax.stop_gradient((x[:3], router_weights, wi, wo))
+    weights, ids = jax.lax.top_k(x[:, :EXPERTS], 2)
+    in_fp8 = te.ExpertParams(te.quantize(wi, gated=True), te.quantize(wo))
+    return layer(x, router_weights, wi, wo), te.experts(x, ids, weights, in_fp8)
+
+
+def four_bit(x, router_weights, wi, wo):
+    wi, wo = jax.lax.stop_gradient((wi, wo))
+    wi, wo = te.quantize(wi, format="mxfp4"), te.quantize(wo, format="int4")
+    with te.config.batch_invariant(True):
+        return layer(x, router_weights, wi, wo)
+
+
 def full_precision(x, w):
     return te.grouped_gemm(x, w, jnp.array([5, 0, 12, 7]), precision="highest")
 
@@ -96,6 +111,8 @@ PROGRAMS = [
     Program("unfused", functools.partial(layer, router=SIGMOID), _LAYER, "float32"),
     Program("separate_gate", separate_gate, _LAYER, "bfloat16"),
     Program("fp8", functools.partial(layer, quantization="fp8"), _LAYER, "bfloat16"),
+    Program("few_tokens", few_tokens, _LAYER, "bfloat16"),
+    Program("four_bit", four_bit, _LAYER, "bfloat16"),
     Program("full_precision", full_precision, [(TOKENS, 8), (EXPERTS, 8, 16)], "float32"),
     Program("exchange", exchange, [(TOKENS, 8), (TOKENS, EXPERTS)], "float32"),
 ]

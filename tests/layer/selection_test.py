@@ -23,8 +23,8 @@ def an_h100():
         yield
 
 
-def inputs(config, dtype="bfloat16"):
-    return normal(6, config.hidden_size, dtype=dtype), random_params(config, dtype)
+def inputs(config, dtype="bfloat16", tokens=6):
+    return normal(tokens, config.hidden_size, dtype=dtype), random_params(config, dtype)
 
 
 def explain(config, dtype="bfloat16"):
@@ -34,7 +34,7 @@ def explain(config, dtype="bfloat16"):
 
 def up_results(function):
     """The types of the pre-activations that each fused up product writes."""
-    text = lower_for("cuda", function, *inputs(PLAIN))
+    text = lower_for("cuda", function, *inputs(PLAIN, tokens=60))  # More than a few
     return re.findall(r"@te_experts_up_r\d+\(.*-> \(tensor<\w+>, tensor<(\w+)>", text)
 
 
@@ -100,5 +100,5 @@ def test_preactivations_are_written_only_for_a_backward_pass():
         return te.moe(x, params, PLAIN)[0].sum()
 
     assert up_results(total) == ["0xbf16"]
-    assert up_results(jax.grad(total)) == ["12x16xbf16"]
-    assert up_results(jax.value_and_grad(jax.checkpoint(total))) == ["0xbf16", "12x16xbf16"]
+    assert up_results(jax.grad(total)) == ["120x16xbf16"]
+    assert up_results(jax.value_and_grad(jax.checkpoint(total))) == ["0xbf16", "120x16xbf16"]

@@ -4,11 +4,11 @@ load("//tests:defs.bzl", "pytest_tests")
 py_library(
     name = "support",
     testonly = True,
-    srcs = glob(
-        ["*.py"],
-        exclude = ["*_test.py"],
-    ),
-    deps = ["//tests/layer:cases"],
+    srcs = glob(["*.py"]),
+    deps = [
+        "//tests/layer:cases",
+        "//tests/serving:cases",
+    ],
 )
 
 pytest_tests(

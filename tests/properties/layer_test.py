@@ -215,7 +215,7 @@ def in_parts(x, params, config, mask, parallel, lora):
     return y, te.MoEStats(routing.balance_loss, routing.z_loss, routing.counts, jnp.int32(0))
 
 
-def run(case, devices, x, params, gain, mask, ids, dy):
+def run(case, devices, x, params, gain, mask, ids, dy, transform=with_gradients):
     def layer(x, params, gain):
         config, given = with_activation(case, gain), mask if case.masked else None
         params, lora = params
@@ -227,7 +227,7 @@ def run(case, devices, x, params, gain, mask, ids, dy):
         return te.moe(x, params, config, router_input=seen, lora=lora, **options)
 
     def step(dy, *primals):
-        return with_gradients(wrapped(case.wrap, layer), dy, *primals)
+        return transform(wrapped(case.wrap, layer), dy, *primals)
 
     with contextlib.ExitStack() as stack:
         if case.axis_types:

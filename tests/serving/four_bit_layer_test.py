@@ -61,7 +61,9 @@ def assert_alike(actual, expected):
 @pytest.mark.memcheck
 def test_values_and_gradients(config, format, tokens):
     params, x = quantized(config, format), normal(tokens, 96, dtype="bfloat16") / 4
-    assert_alike(step(x, params, config), step(x, expanded(params, x.dtype), config))
+    # A CPU rounds where a composed backward pass does. With plain weights, a GPU fuses it.
+    plain = jax.device_put((x, expanded(params, x.dtype)), jax.devices("cpu")[0])
+    assert_alike(step(x, params, config), step(*plain, config))
 
 
 def test_a_shared_expert_in_4_bits():

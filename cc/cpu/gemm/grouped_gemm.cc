@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstring>
 #include <utility>
 #include <vector>
 
@@ -89,7 +90,7 @@ void Multiply(const BlockProduct& product) {
   fastest(product);
 }
 
-void MultiplyBlock(const GroupedGemm& p, int32_t group, Range rows, Range columns) {
+BlockProduct BlockOf(const GroupedGemm& p, int32_t group, Range rows, Range columns) {
   BlockProduct block{};
   block.out = ElementAt(p.out, p.out_type, rows.begin * p.n + columns.begin);
   block.out_stride = p.n;
@@ -109,7 +110,18 @@ void MultiplyBlock(const GroupedGemm& p, int32_t group, Range rows, Range column
     }
     if (p.bias) block.addend = {ElementAt(p.bias, p.out_type, group * p.n + columns.begin), 0};
   }
-  Multiply(block);
+  return block;
+}
+
+// Eigen's order of additions depends on the number of rows, and on the result's alignment.
+void MultiplyRowByRow(const GroupedGemm& p, int32_t group, Range rows, Range columns) {
+  alignas(64) char result[kBlockColumns * sizeof(double)];
+  for (int64_t row = rows.begin; row < rows.begin + rows.size; ++row) {
+    BlockProduct block = BlockOf(p, group, {row, 1}, columns);
+    void* out = std::exchange(block.out, result);
+    Multiply(block);
+    memcpy(out, result, columns.size * SizeOf(p.out_type));
+  }
 }
 
 void MultiplyBlock(const GroupedWeightGrad& p, const GroupRows& reduced, Range rows,
@@ -130,17 +142,26 @@ void MultiplyBlock(const GroupedWeightGrad& p, const GroupRows& reduced, Range r
   Multiply(block);
 }
 
-}  // namespace
-
-Tasks TasksFor(const GroupedGemm& problem) {
+template <typename Function>
+Tasks ForEachBlock(const GroupedGemm& problem, Function multiply) {
   AskForHugePages(problem.out, problem.groups.rows * problem.n * SizeOf(problem.out_type));
   std::vector<GroupRows> blocks = RowBlocks(problem.groups);
   const EvenRanges columns(problem.n, kBlockColumns);
   const int64_t count = blocks.size() * columns.count();
-  return {count, [problem, columns, blocks = std::move(blocks)](int64_t task) {
+  return {count, [problem, columns, multiply, blocks = std::move(blocks)](int64_t task) {
             const auto& [group, rows] = blocks[task / columns.count()];
-            MultiplyBlock(problem, group, rows, columns[task % columns.count()]);
+            multiply(problem, group, rows, columns[task % columns.count()]);
           }};
+}
+
+}  // namespace
+
+Tasks TasksFor(const GroupedGemm& problem) {
+  return ForEachBlock(problem, [](const auto&... block) { Multiply(BlockOf(block...)); });
+}
+
+Tasks RowByRowTasksFor(const GroupedGemm& problem) {
+  return ForEachBlock(problem, MultiplyRowByRow);
 }
 
 Tasks TasksFor(const GroupedWeightGrad& problem) {

@@ -5,6 +5,7 @@ cc_library(
     name = "decode",
     srcs = ["decode.cc"],
     hdrs = ["decode.h"],
+    visibility = ["//cc/ffi:__subpackages__"],
     deps = [
         "//cc/base",
         "//cc/ffi:support",

@@ -27,3 +27,11 @@ def blank_if_debugging(array: jax.Array, used: jax.Array, axis: int = 0) -> jax.
     """Keeps rows that no kernel writes from alarming `jax_debug_nans` and `jax_debug_infs`."""
     is_debugging = jax.config.jax_debug_nans or jax.config.jax_debug_infs
     return blank_unused(array, used, axis) if is_debugging else array
+
+
+def sum_in_order(terms: jax.Array) -> jax.Array:
+    """The sum over the first axis, by halves. XLA would choose its order by the other axes."""
+    while len(terms) > 1:
+        half = len(terms) // 2
+        terms = jnp.concatenate([terms[:half] + terms[half : 2 * half], terms[2 * half :]])
+    return terms[0]

@@ -46,6 +46,9 @@ sm_margin = flags.int_state(
 check_values = flags.bool_state(
     "check_values", False, "Raise on bad group sizes or expert ids at run time. May synchronise."
 )
+batch_invariant = flags.bool_state(
+    "batch_invariant", False, "Give a token's output the same bits whatever else is in its batch."
+)
 replace_ragged_dot = flags.bool_state(
     "replace_ragged_dot",
     False,
@@ -67,6 +70,7 @@ class Options:
     compute_capability: str
     sm_margin: int
     check_values: bool
+    batch_invariant: bool
 
     @classmethod
     def current(cls) -> "Options":

@@ -26,10 +26,12 @@ def _attributes(plan: Plan, call: Call, activation: BuiltIn | None = None) -> di
         "top_k": np.int32(plan.slot_rows.shape[1]),
         "sm_margin": np.int32(call.options.sm_margin),
     }
-    if activation is None:
-        return attributes
+    return attributes if activation is None else attributes | activation_attributes(activation)
+
+
+def activation_attributes(activation: BuiltIn) -> dict[str, Any]:
     settings = activation if isinstance(activation, SwiGLU) else SwiGLU()
-    return attributes | {
+    return {
         "activation": activation.kind,
         "alpha": np.float32(settings.alpha),
         "limit": np.float32(settings.limit or np.inf),

@@ -19,7 +19,7 @@ from te_jax._src.core.choice import Choice, Target
 from te_jax._src.core.dtypes import wide_dtype, widen
 from te_jax._src.core.partitioning import Types
 from te_jax._src.core.primitive import Primitive
-from te_jax._src.experts import ffi
+from te_jax._src.experts import ffi, streaming
 from te_jax._src.experts.activations import BuiltIn, activate
 from te_jax._src.experts.spec import ExpertsSpec
 from te_jax._src.formats.quantized import is_four_bit
@@ -117,7 +117,10 @@ def _up_results(operands: Up, *, spec: ExpertsSpec, keep_preactivation: bool, ca
 def _select_up(target: Target, operands: Up, *, spec: ExpertsSpec, **_: Any) -> Choice:
     x, wi, bi, _weights, plan = operands
     # The kernel loads the gate and up halves apart, so F must suit it too.
-    obstacle = kernels.why_not_a_row_length("F", widths(wi, spec)[0])
+    why_not = (
+        kernels.why_not_four_bit_columns if is_four_bit(wi[0]) else kernels.why_not_a_row_length
+    )
+    obstacle = why_not("F", widths(wi, spec)[0])
     problem = {"k": x.shape[1], "n": wi[0].shape[2], "four_bit": is_four_bit(wi[0])}
     return _select(target, x, plan, spec, obstacle, **problem, has_bias=bool(bi))
 
@@ -132,7 +135,8 @@ def _run_up(
     choice: Choice, results: Types, operands: Up, *, spec: ExpertsSpec, call: Call, **_: Any
 ) -> Sequence[jax.Array]:
     if choice.kernel == FUSED:
-        return ffi.up(results, operands, _built_in(spec), call)
+        fused = streaming.up if is_four_bit(operands.wi[0]) else ffi.up
+        return fused(results, operands, _built_in(spec), call)
     x, wi, bi, input_weights, plan = operands
     rows = gather_rows(x, plan, input_weights, call=call)
     pre = side_by_side(

@@ -1,4 +1,4 @@
-"""MXFP4 and INT4: their stored layout, and rounding to them. cc/base/four_bit.h has the same.
+"""MXFP4 and INT4: their stored layout, as in cc/base/serving/four_bit.h, and rounding to them.
 
 A matrix [K, N] is cut along K into groups of 32 weights, each with one scale. A group is four
 32-bit words, and bits `16 h + 4 j` of word t hold the code of its weight `8 j + 2 t + h`. So a word

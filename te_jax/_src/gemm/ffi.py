@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from te_jax._src.core import native
+from te_jax._src.formats.four_bit import Packed
 from te_jax._src.gemm.kernels import Kernel
 
 
@@ -19,15 +20,37 @@ def product(
     sizes: jax.Array,
     offset: jax.Array | None,
     bias: jax.Array | None,
+    row_by_row: bool = False,
 ) -> jax.Array:
     """lhs [M,K], rhs [G,K,N] or [G,N,K], bias [G,N] -> [M,N]. Both may be quantised."""
     results = [result, product_scratch(rhs.shape[0])] if kernel.has_scratch else [result]
     name = kernel.format.name.lower() if kernel.format else kernel.backend
-    return native.ffi_call(f"te_grouped_gemm_{name}", results)(
+    return native.ffi_call(f"te_grouped_gemm_{'row_by_row' if row_by_row else name}", results)(
         *jax.tree.leaves((lhs, rhs)),
         sizes,
         native.or_empty(offset, np.int32),
         native.or_empty(bias, result.dtype),
+        **attributes,
+    )[0]
+
+
+def four_bit_product(
+    attributes: Mapping[str, Any],
+    result: jax.ShapeDtypeStruct,
+    lhs: jax.Array,
+    rhs: Packed,
+    sizes: jax.Array,
+    offset: jax.Array | None,
+    bias: jax.Array | None,
+) -> jax.Array:
+    results = [result, row_tiles(rhs.shape[0], lhs.shape[0])]
+    return native.ffi_call("te_grouped_gemm_four_bit", results)(
+        lhs,
+        rhs.words,
+        rhs.scales,
+        native.or_empty(bias, result.dtype),
+        sizes,
+        native.or_empty(offset, np.int32),
         **attributes,
     )[0]
 
@@ -66,3 +89,8 @@ def weight_grad_scratch(result: jax.ShapeDtypeStruct, rows: int) -> jax.ShapeDty
     groups, k, n = result.shape
     size = native.library.weight_grad_scratch_bytes(groups, rows, k, n)
     return jax.ShapeDtypeStruct((size,), np.uint8)
+
+
+def row_tiles(groups: int, rows: int) -> jax.ShapeDtypeStruct:
+    """The streaming kernel's scratch: `RowTileRoom` in cc/base/serving/row_tiles.h."""
+    return jax.ShapeDtypeStruct((groups + 2 + rows // 16, 4), np.int32)

@@ -16,10 +16,13 @@ from te_jax._src.core.checks import MAX_ROWS
 from te_jax._src.core.choice import OLDEST_V2_GPU, Choice, Target
 from te_jax._src.core.options import Options
 from te_jax._src.core.versions import dotted
+from te_jax._src.formats.four_bit import WORDS
 from te_jax._src.formats.recipes import FP8, Format
 
 _HOPPER = (9, 0)
+_ROW_BY_ROW = "a row at a time, as batch_invariant is on"
 _TMA_MULTIPLE = 8  # TMA needs rows that are multiples of 16 bytes.
+_SCALES_MULTIPLE = 16  # MXFP4's have one byte each.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -121,6 +124,23 @@ def _why_not_wgmma(problem: Problem, target: Target) -> str | None:
     return why_not_a_row_length("K", problem.k) or why_not_a_row_length("N", problem.n)
 
 
+def why_not_four_bit_columns(name: str, size: Any) -> str | None:
+    """Why TMA cannot address the scales of `size` columns of 4-bit weights."""
+    if size % _SCALES_MULTIPLE != 0:
+        return f"4-bit wgmma needs {name} to be a multiple of {_SCALES_MULTIPLE}, not {size}"
+    if not jax.export.is_symbolic_dim(size) and size >= MAX_ROWS // WORDS:
+        return f"4-bit wgmma needs {name} to be below {MAX_ROWS // WORDS:,}"
+    return None
+
+
+def _why_not_four_bit(problem: Problem, target: Target) -> str | None:
+    return (
+        _why_not_wgmma(problem, target)
+        or why_not_four_bit_columns("K", problem.k)
+        or why_not_four_bit_columns("N", problem.n)
+    )
+
+
 def _v2_attributes(**fixed: bool) -> Callable[[Problem, Options], Mapping[str, Any]]:
     return lambda _, options: {**fixed, "sm_margin": np.int32(options.sm_margin)}
 
@@ -133,6 +153,16 @@ KERNELS = (
         reason="wgmma FP8 kernel: e4m3 on compute capability 9.0",
         obstacle=_why_not_wgmma,
         format=FP8,
+        fuses=True,
+        has_scratch=True,
+        attributes=_v2_attributes(),
+    ),
+    Kernel(
+        backend="v2",
+        name="wgmma_four_bit",
+        reason="wgmma kernel that widens 4-bit weights on chip: {dtype} on compute capability 9.0",
+        obstacle=_why_not_four_bit,
+        four_bit=True,
         fuses=True,
         has_scratch=True,
         attributes=_v2_attributes(),
@@ -181,15 +211,28 @@ def select(problem: Problem, target: Target, options: Options) -> Choice:
     if options.enforce_v2_grouped_gemm and (why_not_v2 or choice.backend != "v2"):
         refusal = f"enforce_v2_grouped_gemm is on, but {why_not_v2 or choice.reason}"
         choice = dataclasses.replace(choice, refusal=refusal)
+    if options.batch_invariant and not problem.is_weight_grad and not choice.refusal:
+        choice = _invariant(choice)
     if problem.format and not (choice.kernel and kernel_of(choice).format):
         name = problem.format.name
         emulated = f"{name} is emulated on dequantised operands, without {name} tensor cores"
         return dataclasses.replace(choice, reason=f"{emulated}; {choice.reason}")
     if problem.four_bit and not choice.refusal and not kernel_of(choice).four_bit:
         widened = "4-bit weights are widened in memory, a few groups at a time in a loop"
-        reason = f"{widened}; {choice.reason}"
+        why = _why_not_four_bit(problem, target) if choice.kernel == "wgmma" else None
+        reason = "; ".join(filter(None, [widened, why, choice.reason]))
         return dataclasses.replace(choice, reason=reason, waits_for_host=True)
     return choice
+
+
+def _invariant(choice: Choice) -> Choice:
+    """V2 adds a row's terms in one order anyway. cuBLAS and XLA choose theirs by the shape."""
+    if choice.backend == "v2":
+        return choice
+    if choice.backend == "cpu":
+        return dataclasses.replace(choice, reason=f"{choice.reason}; {_ROW_BY_ROW}")
+    refusal = f"batch_invariant is on, but the {choice.backend} backend is not: {choice.reason}"
+    return dataclasses.replace(choice, refusal=refusal)
 
 
 def _fastest(problem: Problem, target: Target, wanted: str) -> Choice:

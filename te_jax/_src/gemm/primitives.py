@@ -163,7 +163,11 @@ def run_product(
     if kernel.backend == "reference":
         return [reference.product(*operands, transpose_rhs=transpose_rhs, out_dtype=result.dtype)]
     attributes = kernel.attributes(_problem(operands, **params), call.options)
-    return [ffi.product(kernel, {**attributes, "transpose_rhs": transpose_rhs}, result, *operands)]
+    attributes = {**attributes, "transpose_rhs": transpose_rhs}
+    if kernel.four_bit:
+        return [ffi.four_bit_product(attributes, result, *operands)]
+    row_by_row = kernel.backend == "cpu" and call.options.batch_invariant
+    return [ffi.product(kernel, attributes, result, *operands, row_by_row=row_by_row)]
 
 
 def _run_weight_grad(

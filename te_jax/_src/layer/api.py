@@ -18,6 +18,7 @@ from te_jax._src.experts.params import ExpertParams, as_expert_params, expert_si
 from te_jax._src.experts.spec import ExpertsSpec
 from te_jax._src.formats.recipes import recipe_for
 from te_jax._src.layer.config import MoEConfig, check_config
+from te_jax._src.layer.few_tokens import whole_layer
 from te_jax._src.layer.parallel import ExpertParallel, check_parallel
 from te_jax._src.layer.params import MoEParams, as_moe_params
 from te_jax._src.layer.routed import routed_experts
@@ -27,7 +28,7 @@ from te_jax._src.layer.shares import in_shares, on_first
 from te_jax._src.layer.stats import MoEStats, RoutingRecord
 from te_jax._src.router.api import route_checked
 from te_jax._src.router.config import RouterConfig
-from te_jax._src.router.dense import add_bias, exact_product
+from te_jax._src.router.dense import logits_of
 from te_jax._src.router.primitives import Operands
 from te_jax._src.router.reference import without_masked
 
@@ -123,10 +124,15 @@ def _moe(spec: _MoESpec, inputs: Inputs) -> Outputs:
     # The dense products' weight gradients would turn a masked NaN times zero into NaN.
     x = _as_rows(without_masked(inputs.x, mask))
 
+    seen = x if router_input is None else _as_rows(without_masked(router_input, mask))
+    served = whole_layer(spec, inputs, x, seen)
+
     with jax.named_scope("router"):
-        seen = x if router_input is None else _as_rows(without_masked(router_input, mask))
-        logits = add_bias(exact_product(seen, params.router, call), params.router_bias)
-        logits = logits.astype(jnp.float32).reshape(*leading, spec.num_experts)
+        logits = (
+            served.logits
+            if served
+            else logits_of(seen, params.router, params.router_bias, leading, call)
+        )
         operands = Operands(logits, params.selection_bias, mask, given_ids)
         routing = route_checked(
             operands,
@@ -134,6 +140,7 @@ def _moe(spec: _MoESpec, inputs: Inputs) -> Outputs:
             call,
             placement.by_dimension,
             per_sequence=spec.balance_per_sequence,
+            chosen=served.chosen if served else None,
         )
     ids, weights = routing.expert_ids, routing.weights
     if params.expert_scale is not None:
@@ -141,7 +148,11 @@ def _moe(spec: _MoESpec, inputs: Inputs) -> Outputs:
 
     def both_kinds(x: jax.Array, ids: jax.Array, weights: jax.Array, real: Any) -> Any:
         with jax.named_scope("experts"):
-            y, dropped = routed_experts(spec, inputs, x, ids, weights)
+            y, dropped = (
+                (served.y, jnp.int32(0))
+                if served
+                else routed_experts(spec, inputs, x, ids, weights)
+            )
         if inputs.shared is not None:
             with jax.named_scope("shared_expert"):
                 gate, scale = params.shared_gate, spec.shared_expert_scale

@@ -22,6 +22,7 @@ class Placement:
       tensor: Axes that split F.
       replicas: Axes that split the experts, and whose ranks have the same tokens.
       mapped: Axes that split the batch of an enclosing `vmap`.
+      sums_in_order: Whether the terms of y are added in an order that no shape changes.
       remarks: What `explain` says of weights that are gathered and work that is repeated.
     """
 
@@ -30,6 +31,7 @@ class Placement:
     tensor: Axes = ()
     replicas: Axes = ()
     mapped: Axes = ()
+    sums_in_order: bool = False
     remarks: tuple[str, ...] = ()
 
     @property

@@ -11,10 +11,12 @@ import jax.numpy as jnp
 from te_jax._src.core.call import Call
 from te_jax._src.core.dtypes import wide_dtype
 from te_jax._src.core.meshes import vary_alike
+from te_jax._src.core.shortcut import Shortcut
 from te_jax._src.core.tokenwise import tokenwise
 from te_jax._src.ep import primitives as exchange
 from te_jax._src.ep.delivery import deliver, make_layout
 from te_jax._src.ep.rounds import BatchInRounds
+from te_jax._src.experts import few_tokens, streaming
 from te_jax._src.experts.activations import is_cacheable
 from te_jax._src.experts.gradient import run_experts
 from te_jax._src.experts.passes import Batch
@@ -31,6 +33,11 @@ def routed_experts(
     per_token, shared = vary_alike((x, expert_ids, weights), shared)
     parallel, placement = spec.parallel, spec.placement
     if parallel and parallel.exchanges and parallel.overflow == "drop":
+        if spec.experts.call.options.batch_invariant:
+            raise ValueError(
+                'batch_invariant refuses overflow="drop", since the other tokens decide which '
+                'slots are dropped. Use overflow="rounds".'
+            )
         # What is dropped depends on the other tokens, so the examples of a vmap stay apart.
         y, dropped = _over_ranks(spec, per_token, shared)
         axes = placement.even + placement.uneven + placement.summed
@@ -43,14 +50,39 @@ def routed_experts(
 
 def _in_place(spec: LayerSpec, per_token: Any, shared: Any) -> jax.Array:
     """The terms of y from this device's experts, which may be all of them."""
-    (x, expert_ids, weights), (params, lora, activation) = per_token, shared
-    own = spec.num_experts
+    (x, expert_ids, weights), (params, lora, _) = per_token, shared
     if replicas := spec.placement.replicas:
-        own //= jax.lax.axis_size(replicas)
-        expert_ids -= jax.lax.axis_index(replicas) * own
-    plan = sort_slots(expert_ids, own, call=_remarking(spec, lora))
-    batch = Batch(x, weights.astype(wide_dtype(x.dtype)), plan, None)
+        expert_ids -= jax.lax.axis_index(replicas) * _own_experts(spec)
+    operands = (x, expert_ids, weights.astype(wide_dtype(x.dtype))), shared
+    top_k = expert_ids.shape[1]
+    if lora is None and few_tokens.suits(spec.experts, x, top_k, params, spec.num_experts):
+        return _FEW_TOKENS(spec, remarking(spec, lora), operands)
+    return _sorted(spec, operands)
+
+
+def _own_experts(spec: LayerSpec) -> int:
+    return spec.num_experts // math.prod(map(jax.lax.axis_size, spec.placement.replicas))
+
+
+def _sorted(spec: LayerSpec, operands: Any) -> jax.Array:
+    (x, expert_ids, weights), (params, lora, activation) = operands
+    plan = sort_slots(expert_ids, _own_experts(spec), call=remarking(spec, lora))
+    batch = Batch(x, weights, plan, None)
     return run_experts(spec.experts.holding(activation), [batch], params, lora)[0]
+
+
+def _streamed(spec: LayerSpec, operands: Any) -> jax.Array:
+    (x, *slots), (params, *_) = operands
+    params = few_tokens.as_read(params, spec.experts)
+    sizes = {"top_k": slots[0].shape[1], "all_experts": spec.num_experts}
+    return streaming.few_tokens(
+        "te_few_tokens_experts", spec.experts, x, params, slots, [], **sizes
+    )[0]
+
+
+_FEW_TOKENS = Shortcut(
+    name="few_tokens_experts", steps=_sorted, kernel=_streamed, select=few_tokens.select
+)
 
 
 def _dropless(spec: LayerSpec, per_token: Any, shared: Any) -> jax.Array:
@@ -68,12 +100,14 @@ def _over_ranks(spec: LayerSpec, per_token: Any, shared: Any) -> tuple[jax.Array
     )
     deliveries, batches = [], []
     for tokens, ids, their_weights in zip(*pieces, strict=True):
-        capacity = _capacity(parallel.capacity_factor, slots=ids.size)
+        # The other tokens would decide which of a token's slots share a round.
+        factor = None if call.options.batch_invariant else parallel.capacity_factor
+        capacity = _capacity(factor, slots=ids.size)
         layout = make_layout(
             ids, spec.num_experts, parallel.axis, capacity, parallel.overflow == "drop"
         )
         got = deliver(tokens, ids, their_weights, layout, call, spec.experts.recipe.wire)
-        plan = sort_slots(got.expert_ids, layout.experts_per_rank, call=_remarking(spec, lora))
+        plan = sort_slots(got.expert_ids, layout.experts_per_rank, call=remarking(spec, lora))
         deliveries.append(got)
         batches.append(BatchInRounds(got.x, got.weights, plan, got.rounded, layout))
     results = run_experts(spec.experts.holding(activation), batches, params, lora)
@@ -84,7 +118,7 @@ def _over_ranks(spec: LayerSpec, per_token: Any, shared: Any) -> tuple[jax.Array
     return jnp.concatenate(ys), sum(got.dropped for got in deliveries)
 
 
-def _remarking(spec: LayerSpec, lora: Any) -> Call:
+def remarking(spec: LayerSpec, lora: Any) -> Call:
     """The call, with what `explain` says of the whole layer."""
     unfused = "with lora the experts are not fused: to serve them, call merge_lora first"
     return spec.experts.call.remarking(spec.placement.remarks + (unfused,) * (lora is not None))

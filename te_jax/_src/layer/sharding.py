@@ -83,7 +83,10 @@ def on_each_device(body: Body, spec: LayerSpec, inputs: Inputs) -> Outputs:
         inputs = jax.reshard(inputs, jax.NamedSharding(mesh, P())) if mesh.explicit_axes else inputs
         return body(dataclasses.replace(spec, parallel=None), inputs)
     _check_closure(spec.experts.activation)
-    spec = dataclasses.replace(spec, placement=placement)
+    in_order = spec.experts.call.options.batch_invariant
+    spec = dataclasses.replace(
+        spec, placement=dataclasses.replace(placement, sums_in_order=in_order)
+    )
     # Without jit, shard_map would run op by op, and need devices that an array's type lacks.
     if is_cacheable(spec.experts.activation):
         with versions.without_axes_of_vmaps():

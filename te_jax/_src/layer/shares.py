@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from te_jax._src.core.arrays import sum_in_order
 from te_jax._src.core.derivatives import collective
 from te_jax._src.core.dtypes import widen
 from te_jax._src.core.meshes import Axes, vary_over
@@ -62,10 +63,28 @@ def _add_up(placement: Placement, terms: jax.Array) -> jax.Array:
     return lax.psum(total, placement.summed).astype(terms.dtype)
 
 
+def _add_up_in_order(placement: Placement, terms: jax.Array) -> jax.Array:
+    """A collective sum's order depends on its size and on an element's place, so this gathers."""
+    terms = terms[None]
+    for axis in placement.replicas + placement.tensor:
+        to = "varying" if axis in placement.sequence else "invarying"
+        terms = lax.all_gather(vary_over((axis,), terms), axis, tiled=True, to=to)
+    if placement.sequence:
+        share = terms.shape[1] // lax.axis_size(placement.sequence)
+        terms = lax.dynamic_slice_in_dim(
+            terms, lax.axis_index(placement.sequence) * share, share, 1
+        )
+    return sum_in_order(widen(terms)).astype(terms.dtype)
+
+
+def _total(placement: Placement, terms: jax.Array) -> jax.Array:
+    return (_add_up_in_order if placement.sums_in_order else _add_up)(placement, terms)
+
+
 # Each is the other's transpose. JAX's own would sum in 16 bits, and send copies in 32.
-_copies, _join = (jax.custom_vjp(move, nondiff_argnums=(0,)) for move in (_copy_out, _add_up))
+_copies, _join = (jax.custom_vjp(move, nondiff_argnums=(0,)) for move in (_copy_out, _total))
 _copies.defvjp(lambda *given: (_copy_out(*given), None), lambda p, _, dy: (_add_up(p, dy),))
-_join.defvjp(lambda *given: (_add_up(*given), None), lambda p, _, dy: (_copy_out(p, dy),))
+_join.defvjp(lambda *given: (_total(*given), None), lambda p, _, dy: (_copy_out(p, dy),))
 
 
 def _spread(placement: Placement, rows: jax.Array) -> jax.Array:

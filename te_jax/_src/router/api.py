@@ -17,6 +17,7 @@ from te_jax._src.core.derivatives import collective
 from te_jax._src.core.meshes import Axes
 from te_jax._src.router.config import RouterConfig, check_router
 from te_jax._src.router.primitives import Operands, choose_experts
+from te_jax._src.router.reference import Sums
 
 
 @jax.tree_util.register_dataclass
@@ -82,6 +83,7 @@ def route_checked(
     token_axes: Sequence[Axes] = (),
     *,
     per_sequence: bool = False,
+    chosen: tuple[jax.Array, jax.Array, Sums] | None = None,
 ) -> Routing:
     """`route` on checked arguments.
 
@@ -91,13 +93,11 @@ def route_checked(
       call: The caller's.
       token_axes: The mesh axes that split each leading axis. Counts and losses cover them too.
       per_sequence: Whether the balance loss is the mean of those along the last leading axis.
+      chosen: What `choose` gives for the operands, if that is known.
     """
-    logits, bias, mask, given_ids = operands
-    bias = None if bias is None else lax.stop_gradient(bias).astype(jnp.float32)
-    operands = Operands(logits.astype(jnp.float32), bias, mask, given_ids)
-    leading = logits.ndim - 1
-    kept = max(leading - 1, 0) if per_sequence else 0
-    ids, weights, sums = choose_experts(operands, router, call, kept)
+    logits, _, mask, given_ids = operands
+    leading, kept = logits.ndim - 1, kept_axes(logits, per_sequence)
+    ids, weights, sums = chosen or choose(operands, router, call, per_sequence)
 
     def total(array: jax.Array, dims: range) -> jax.Array:
         """Sums over `dims` of the leading axes, and over the devices that split those."""
@@ -123,6 +123,21 @@ def route_checked(
     return Routing(
         ids, weights, total(counts, range(kept)), balance_loss, mean(squared_lse, tokens)
     )
+
+
+def choose(
+    operands: Operands, router: RouterConfig, call: Call, per_sequence: bool
+) -> tuple[jax.Array, jax.Array, Sums]:
+    """One device's ids, weights and sums."""
+    logits, bias, mask, given_ids = operands
+    bias = None if bias is None else lax.stop_gradient(bias).astype(jnp.float32)
+    operands = Operands(logits.astype(jnp.float32), bias, mask, given_ids)
+    return choose_experts(operands, router, call, kept_axes(logits, per_sequence))
+
+
+def kept_axes(logits: jax.Array, per_sequence: bool) -> int:
+    """How many leading axes keep sums of their own."""
+    return max(logits.ndim - 2, 0) if per_sequence else 0
 
 
 def _over_devices(array: jax.Array, token_axes: Sequence[Axes]) -> jax.Array:

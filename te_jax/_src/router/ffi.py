@@ -1,5 +1,7 @@
 """The FFI call that routes on one device."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -29,7 +31,23 @@ def route(
     most = _MOST_SHARES[backend]
     most = min(most, max(most // 2, _MOST_PARTIAL_SUMS // num_experts))
     shares = jax.core.max_dim(1, jax.core.min_dim(tokens, most))
-    results = [
+    ids, weights, *parts, _ = native.ffi_call(
+        f"te_route_{backend}", result_types(tokens, num_experts, router, shares)
+    )(
+        logits,
+        native.or_empty(bias, jnp.float32),
+        native.or_empty(mask, bool),
+        **attributes(router),
+    )
+    # XLA fuses these sums with the losses, or drops them where nothing reads the statistics.
+    return ids, weights, Sums(*(part.sum(0, dtype=part.dtype) for part in parts))
+
+
+def result_types(
+    tokens: int, num_experts: int, router: RouterConfig, shares: int
+) -> list[jax.ShapeDtypeStruct]:
+    """The ids, the weights, each share's three sums, and scratch."""
+    return [
         jax.ShapeDtypeStruct((tokens, router.top_k), jnp.int32),
         jax.ShapeDtypeStruct((tokens, router.top_k), jnp.float32),
         jax.ShapeDtypeStruct((shares, num_experts), jnp.int32),
@@ -37,16 +55,14 @@ def route(
         jax.ShapeDtypeStruct((shares,), jnp.float32),
         jax.ShapeDtypeStruct((shares, _WORK_ROWS, num_experts), jnp.uint32),
     ]
-    ids, weights, *parts, _ = native.ffi_call(f"te_route_{backend}", results)(
-        logits,
-        native.or_empty(bias, jnp.float32),
-        native.or_empty(mask, bool),
-        score=router.score,
-        normalize=bool(router.normalize),
-        scale=np.float32(router.scale),
-        num_groups=np.int32(router.num_groups),
-        top_groups=np.int32(router.top_groups),
-        top_per_group=np.int32(router.top_per_group),
-    )
-    # XLA fuses these sums with the losses, or drops them where nothing reads the statistics.
-    return ids, weights, Sums(*(part.sum(0, dtype=part.dtype) for part in parts))
+
+
+def attributes(router: RouterConfig) -> dict[str, Any]:
+    return {
+        "score": router.score,
+        "normalize": bool(router.normalize),
+        "scale": np.float32(router.scale),
+        "num_groups": np.int32(router.num_groups),
+        "top_groups": np.int32(router.top_groups),
+        "top_per_group": np.int32(router.top_per_group),
+    }

@@ -65,7 +65,13 @@ def _select(target: Target, operands: Operands, *, call: Call, **_: Any) -> Choi
 
 
 def _run(
-    choice: Choice, results: Types, operands: Operands, *, router: RouterConfig, kept: int, **_: Any
+    choice: Choice,
+    results: Types,
+    operands: Operands,
+    *,
+    router: RouterConfig,
+    kept: int,
+    call: Call,
 ) -> list[jax.Array]:
     *leading, num_experts = operands.logits.shape
     tokens = math.prod(leading)
@@ -74,7 +80,8 @@ def _run(
     sums = None
     if operands.given_ids is not None:
         given_ids = operands.given_ids.reshape(tokens, router.top_k)
-        ids, weights = reference.weigh(logits, given_ids, mask, router)
+        in_order = call.options.batch_invariant
+        ids, weights = reference.weigh(logits, given_ids, mask, router, in_order=in_order)
     elif choice.backend == "reference":
         ids, weights = reference.route(logits, bias, mask, router)
     else:

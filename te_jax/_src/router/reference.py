@@ -1,15 +1,15 @@
 """Routing in plain JAX: the definition that the kernels follow."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from te_jax._src.core.arrays import count_ids
+from te_jax._src.core.arrays import count_ids, sum_in_order
 from te_jax._src.router.config import RouterConfig
-from te_jax._src.router.scores import SCORES
+from te_jax._src.router.scores import SCORES, Score
 
 # A smaller sum of scores may have lost terms to underflow, so it counts as zero.
 _LEAST_GROUP_SCORE = 1e-30
@@ -91,17 +91,33 @@ def route(
 
 
 def weigh(
-    logits: jax.Array, ids: jax.Array, mask: jax.Array | None, router: RouterConfig
+    logits: jax.Array,
+    ids: jax.Array,
+    mask: jax.Array | None,
+    router: RouterConfig,
+    *,
+    in_order: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
-    """`ids` [T, k] with -1 in the slots that are unused or masked, and their weights."""
+    """`ids` [T, k] with -1 in the slots that are unused or masked, and their weights.
+
+    With `in_order`, the order of a sum's terms does not depend on T.
+    """
     score, used = SCORES[router.score], (ids >= 0) & (ids < logits.shape[1])
     used = used if mask is None else used & mask[:, None]
     logits, places = without_masked(logits, mask), jnp.where(used, ids, 0)
+    shares = functools.partial(_shares_in_order, score) if in_order else score.shares
     if router.normalize:
-        weights = score.shares(jnp.take_along_axis(logits, places, axis=1), where=used)
+        weights = shares(jnp.take_along_axis(logits, places, axis=1), where=used)
     else:
-        weights = jnp.take_along_axis(score.function(logits), places, axis=1)
+        function = shares if score.sums_to_one else score.function
+        weights = jnp.take_along_axis(function(logits), places, axis=1)
     return jnp.where(used, ids, -1), jnp.where(used, weights * router.scale, 0)
+
+
+def _shares_in_order(score: Score, logits: jax.Array, where: Any = True) -> jax.Array:
+    logs = jnp.where(where, score.log(logits), -jnp.inf)
+    scores = jnp.exp(logs - logs.max(-1, keepdims=True))
+    return scores / sum_in_order(scores.T)[:, None]
 
 
 def sums(

@@ -1,0 +1,170 @@
+#include "cuda/serving/product.h"
+
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+
+#include <algorithm>
+#include <cmath>
+#include <string>
+
+#include "cc/base/fp8.h"
+#include "cc/base/serving/four_bit.h"
+#include "cuda/common/device.h"
+#include "cuda/serving/launch.h"
+
+namespace te_jax::serving {
+namespace {
+
+Status Needs(const std::string& what) {
+  return Status::InvalidArgument("The streaming kernel needs " + what);
+}
+
+bool IsAligned(const void* address) { return reinterpret_cast<uintptr_t>(address) % 16 == 0; }
+
+// A stack of row-major matrices, and the box that one copy takes from one of them.
+struct Boxes {
+  const void* data;
+  int element_bytes;
+  int64_t columns, rows, count;
+  int64_t row_stride, stride;  // In elements
+  int box_columns, box_rows;
+  bool is_swizzled;
+};
+
+Status Encode(const Boxes& b, CUtensorMap* map) {
+  // Asking the runtime for it keeps libcuda out of the link.
+  static const auto encode = [] {
+    void* function = nullptr;
+    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  }();
+  if (!encode) return Status::Internal("The CUDA driver has no cuTensorMapEncodeTiled");
+  if (!IsAligned(b.data) || b.row_stride * b.element_bytes % 16) {
+    return Needs("weights and scales whose rows are aligned to 16 bytes");
+  }
+  const auto type = b.element_bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                    : b.element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                           : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+  const cuuint64_t sizes[] = {cuuint64_t(b.columns), cuuint64_t(b.rows), cuuint64_t(b.count)};
+  const cuuint64_t strides[] = {cuuint64_t(b.row_stride * b.element_bytes),
+                                cuuint64_t(b.stride * b.element_bytes)};
+  const cuuint32_t box[] = {cuuint32_t(b.box_columns), cuuint32_t(b.box_rows), 1};
+  const cuuint32_t steps[] = {1, 1, 1};
+  const CUresult result =
+      encode(map, type, 3, const_cast<void*>(b.data), sizes, strides, box, steps,
+             CU_TENSOR_MAP_INTERLEAVE_NONE,
+             b.is_swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (result == CUDA_SUCCESS) return Status::Ok();
+  return Status::Internal("cuTensorMapEncodeTiled failed with error " + std::to_string(result));
+}
+
+// `box_k` is how much of K one copy takes.
+Status Describe(const Matrices& m, int box_k, CUtensorMap* values, CUtensorMap* scales) {
+  const int64_t stored = m.parts * m.n;
+  if (m.format == WeightFormat::kPlain) {
+    return Encode(
+        {m.values, 2, m.n, m.k, m.groups, stored, m.k * stored, kStripColumns, box_k, true},
+        values);
+  }
+  if (m.format == WeightFormat::kFp8) {
+    const int64_t k = Fp8Padded(m.k);
+    return Encode({m.values, 1, k, m.n, m.groups, k, stored * k, box_k, kStripColumns, true},
+                  values);
+  }
+  using four_bit::kGroup, four_bit::kWords;
+  const int64_t rows = m.k / kGroup;
+  TE_RETURN_IF_ERROR(Encode({m.values, 4, kWords * m.n, rows, m.groups, kWords * stored,
+                             rows * kWords * stored, kWords * kStripColumns, box_k / kGroup, false},
+                            values));
+  return Encode({m.scales, m.ScaleBytes(), m.n, rows, m.groups, stored, rows * stored,
+                 kStripColumns, box_k / kGroup, false},
+                scales);
+}
+
+Kernel KernelFor(const StreamedProduct& p, int tile_rows) {
+  const Matrices& m = p.matrices[0];
+  if (SizeOf(p.type) != 2 || (p.transposed && !m.IsFourBit())) return {};
+  if (m.format == WeightFormat::kPlain) return PlainKernel(p.type, tile_rows);
+  if (m.format == WeightFormat::kFp8) return Fp8Kernel(p.type, tile_rows);
+  if (m.format == WeightFormat::kMxfp4) return Mxfp4Kernel(p.type, tile_rows, p.transposed);
+  return Int4Kernel(p.type, m.scale_type, tile_rows, p.transposed);
+}
+
+// A block's shared memory, which decides how many share an SM.
+int SharedBytesFor(const Kernel& kernel, int64_t work, int sm_count, Order order) {
+  if (kernel.most_blocks == 1 || work > 2 * sm_count) {
+    return kSharedBytes / kernel.most_blocks - kSystemBytes;
+  }
+  // Where blocks are few, each must keep more loads in flight. Those of a second product take just
+  // over half if there is an SM for each, or they would crowd onto the first that come free.
+  const bool spreads = order == Order::kSecond && work <= sm_count;
+  return kSharedBytes / 2 - kSystemBytes + (spreads ? 1024 : -1024);
+}
+
+Status Check(const StreamedProduct& p) {
+  for (const int64_t size : {p.Depth(), p.Width()}) {
+    if (size < 1 || size % 8 || size >= kMaxRows / four_bit::kWords) {
+      return Needs("K and N to be multiples of 8 below 2^28, not " + std::to_string(size));
+    }
+  }
+  if (!IsAligned(p.in) || !IsAligned(p.out) || !IsAligned(p.act)) {
+    return Needs("rows that are aligned to 16 bytes");
+  }
+  return Status::Ok();
+}
+
+}  // namespace
+
+int TileRowsFor(std::initializer_list<const StreamedProduct*> products, int64_t mean_rows) {
+  int tallest = kShortTile;
+  for (const int rows : {kShortTile, kMediumTile, kTallTile}) {
+    const auto has_kernel = [&](const StreamedProduct* p) { return KernelFor(*p, rows).function; };
+    if (!std::all_of(products.begin(), products.end(), has_kernel)) continue;
+    tallest = rows;
+    // Groups vary, and one that takes a second tile reads its weights again.
+    if (mean_rows + 2 * std::sqrt(mean_rows) <= rows) break;
+  }
+  return tallest;
+}
+
+Status ReadyProduct::Prepare(const StreamedProduct& problem, const RowTiles& tiles, int sm_margin,
+                             Order order, const ReadyProduct* first) {
+  TE_RETURN_IF_ERROR(Check(problem));
+  kernel_ = KernelFor(problem, tiles.rows);
+  if (!kernel_.function) {
+    return Needs("16-bit rows, and other weights for tiles of " + std::to_string(tiles.rows));
+  }
+  Product& p = product_;
+  p = {};
+  p.problem = problem;
+  p.tiles = tiles;
+  p.order = order;
+  p.is_gated = problem.Halves() == 2;
+  if (!p.is_gated) p.problem.matrices[1] = problem.matrices[0];
+  p.depth = problem.Depth();
+  p.width = problem.Width();
+  p.column_tiles = CeilDiv(p.width, kernel_.warpgroups * 2 * kStripColumns / problem.Halves());
+  if (first) p.awaited = first->product_.column_tiles * first->kernel_.warpgroups;
+  for (int strip = 0; strip < 2; ++strip) {
+    TE_RETURN_IF_ERROR(Describe(p.problem.matrices[strip],
+                                problem.transposed ? 2 * kStripColumns : kernel_.depth,
+                                &p.value_maps[strip], &p.scale_maps[strip]));
+  }
+
+  DeviceInfo device;
+  TE_RETURN_IF_ERROR(CurrentDevice(&device));
+  const int64_t work = int64_t{tiles.capacity} * p.column_tiles;
+  if (work > kMaxRows) return Needs("at most 2^30 tiles");
+  const bool is_persistent = kernel_.most_blocks == 1;
+  blocks_ = is_persistent ? Min<int64_t>(work, Max(1, device.sm_count - Max(0, sm_margin))) : work;
+  shared_bytes_ = SharedBytesFor(kernel_, work, device.sm_count, order);
+  p.stages = Min(kMostStages, (shared_bytes_ - kernel_.other_bytes) / kernel_.stage_bytes);
+  return Status::Ok();
+}
+
+Status ReadyProduct::Launch(cudaStream_t stream) const {
+  return LaunchEarly(kernel_.function, {blocks_, kernel_.threads, shared_bytes_}, product_, stream);
+}
+
+}  // namespace te_jax::serving

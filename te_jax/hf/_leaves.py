@@ -9,13 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 
 import te_jax as te
+from te_jax._src.formats import four_bit
 from te_jax._src.formats.blocks import ALIGNMENT, BLOCK, num_blocks
 from te_jax._src.formats.quantized import E4M3
-from te_jax.hf._formats import Weights, as_slice
+from te_jax.hf._formats import INT4, Weights, as_slice
 from te_jax.hf._layout import Parameter, Part
 
 # So few that their copies take little memory, and that turning them round stays in the cache.
 _ROWS_AT_ONCE = 128
+_EXPAND = 'QuantizedWeights cannot hold that, so expand them by leaving out dtype="stored"'
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,6 +101,66 @@ def as_fp8(parameter: Parameter) -> te.QuantizedWeights:
         _each_matrix(parameter, blocks, jnp.float32, fill_scales),
     ]
     return te.QuantizedWeights(leaves[0], leaves[1], inputs, gated)
+
+
+def is_four_bit(parameter: Parameter) -> bool:
+    return any(weights.codes for weights in parameter.weights)
+
+
+def as_four_bit(parameter: Parameter) -> te.QuantizedWeights:
+    *_, inputs, outputs = parameter.shape
+    format, scale_dtype = _four_bit_format(parameter)
+    group_bytes = four_bit.GROUP // 2
+
+    def read_bytes(part: Part, groups: range) -> np.ndarray:
+        stored = part.weights.values.of_expert(part.expert)[as_slice(part.rows)]
+        return stored[:, groups.start * group_bytes : groups.stop * group_bytes]
+
+    def read_words(part: Part, groups: range) -> np.ndarray:
+        words = four_bit.from_bytes(read_bytes(part, groups))
+        return words.reshape(len(groups), len(part.rows), four_bit.WORDS).swapaxes(0, 1)
+
+    def fill_values(parts: Sequence[Part], out: np.ndarray, ranges: Sequence[range]) -> None:
+        groups, words = ranges
+        rows = range(words.start // four_bit.WORDS, words.stop // four_bit.WORDS)
+        by_row = out.reshape(len(groups), len(rows), four_bit.WORDS).swapaxes(0, 1)
+        _fill_rows(by_row, parts, rows, read_words, groups)
+
+    def read_scales(part: Part, groups: range) -> np.ndarray:
+        """A wider group's scale is repeated."""
+        weights, expert, rows = part
+        assert weights.scales
+        stored = weights.scales.of_expert(expert)[as_slice(rows)]
+        stored = stored[:, np.asarray(groups) * four_bit.GROUP // weights.block[1]]
+        if format == "mxfp4":
+            return stored.view(np.uint8)
+        if not np.array_equal(narrow := stored.astype(scale_dtype), stored, equal_nan=True):
+            raise NotImplementedError(f"{weights.name} has scales of over 16 bits. {_EXPAND}")
+        return narrow
+
+    def fill_scales(parts: Sequence[Part], out: np.ndarray, ranges: Sequence[range]) -> None:
+        _fill_rows(out.T, parts, ranges[1], read_scales, ranges[0])
+
+    groups = inputs // four_bit.GROUP
+    leaves: list[Any] = [
+        _each_matrix(parameter, (groups, four_bit.WORDS * outputs), np.uint32, fill_values),
+        _each_matrix(parameter, (groups, outputs), scale_dtype, fill_scales),
+    ]
+    return te.QuantizedWeights(leaves[0], leaves[1], inputs, len(parameter.matrices[0]) > 1, format)
+
+
+def _four_bit_format(parameter: Parameter) -> tuple[str, Any]:
+    """Its name, and the dtype of its scales."""
+    first = parameter.weights[0]
+    for weights in parameter.weights:
+        if (weights.codes, weights.float_dtype) != (first.codes, first.float_dtype):
+            raise NotImplementedError(f"{weights.name} is not stored as {first.name} is. {_EXPAND}")
+        if weights.block[1] % four_bit.GROUP:
+            raise NotImplementedError(
+                f"{weights.name} has a scale for each {weights.block[1]} weights, which is not a "
+                f"multiple of {four_bit.GROUP}. {_EXPAND}"
+            )
+    return ("int4", first.float_dtype) if first.codes == INT4 else ("mxfp4", np.uint8)
 
 
 def _block_scales(weights: Weights, expert: int, rows: range) -> np.ndarray:

@@ -50,8 +50,9 @@ def load_moe(
       layer: The transformer layer, counted from 0. A sequence of them is stacked along a new
         first dimension, for `jax.lax.scan`.
       dtype: Of the parameters. By default they are as stored: FP8 ones become
-        `QuantizedWeights`, bit for bit, and other quantised ones 16-bit. The router and its biases
-        are widened to it but never rounded, and the selection bias is at least float32.
+        `QuantizedWeights`, bit for bit, and other quantised ones 16-bit. "stored" is the same, but
+        keeps 4-bit ones as `QuantizedWeights` too. The router and its biases are widened to a dtype
+        but never rounded, and the selection bias is at least float32.
       revision: The branch, tag or commit of a repository on the Hub. It is resolved once, so all
         of the layers come from one commit.
       separate_gate: Whether `wi` and `bi` are `(gate, up)` pairs, however they are stored.
@@ -70,6 +71,8 @@ def load_moe(
     layers = [operator.index(each) for each in (layer if is_stacked else [layer])]  # type: ignore
     if not layers:
         raise ValueError("layer must name at least one layer; got an empty sequence")
+    keeps_four_bits = isinstance(dtype, str) and dtype == "stored"
+    dtype = None if keeps_four_bits else dtype
     if dtype is not None:
         checks.check_float_dtype("dtype", dtype)
     separate_gate = checks.as_bool("separate_gate", separate_gate)
@@ -82,10 +85,10 @@ def load_moe(
     plans = {}
     for number in layers:
         layout = Layout(checkpoint, config_json, number, separate_gate)
-        plans[number] = config, leaves = _plan(layout, dtype)
+        plans[number] = config, leaves = _plan(layout, dtype, keeps_four_bits)
         _check_alike(plans, layers[0], number)
         if parallel:
-            for experts in filter(None, (layout.params.experts, layout.params.shared)):
+            for experts in filter(None, (leaves.experts, leaves.shared)):
                 splits.check_sizes(experts, jax.sharding.get_abstract_mesh(), parallel)
     if is_stacked:
         leaves = jax.tree.map(_leaves.stack, *(plans[number][1] for number in layers))
@@ -115,12 +118,16 @@ def load_expert_ids(
     return jnp.asarray(table.astype(np.int32))
 
 
-def _plan(layout: Layout, dtype: DTypeLike | None) -> tuple[te.MoEConfig, te.MoEParams]:
+def _plan(
+    layout: Layout, dtype: DTypeLike | None, keeps_four_bits: bool
+) -> tuple[te.MoEConfig, te.MoEParams]:
     """The layer's configuration, and a `Leaf` for each of its arrays."""
 
     def leaf(path: Any, parameter: Parameter) -> Any:
         if _leaves.stays_in_fp8(parameter) and dtype is None:
             return _leaves.as_fp8(parameter)
+        if keeps_four_bits and _leaves.is_four_bit(parameter):
+            return _leaves.as_four_bit(parameter)
         name, stored = path[0].name, _leaves.stored_dtype(parameter)
         stored = np.dtype(np.float32) if name == "selection_bias" else stored
         wanted = stored if dtype is None else jax.dtypes.canonicalize_dtype(dtype)
@@ -128,7 +135,7 @@ def _plan(layout: Layout, dtype: DTypeLike | None) -> tuple[te.MoEConfig, te.MoE
         return _leaves.as_floats(parameter, stored if is_kept else wanted)
 
     leaves = jax.tree.map_with_path(leaf, layout.params)
-    is_fp8 = isinstance(parts_of(leaves.experts.wi)[0], te.QuantizedWeights)
+    is_fp8 = getattr(parts_of(leaves.experts.wi)[0], "format", None) == "fp8"
     return dataclasses.replace(layout.config, quantization="fp8" if is_fp8 else None), leaves
 
 

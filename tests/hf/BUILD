@@ -25,6 +25,7 @@ pytest_tests(
     srcs = glob(["*_test.py"]),
     deps = [
         ":support",
+        "//tests/serving:cases",
         "//third_party/pypi:optax",
     ],
 )

@@ -12,6 +12,7 @@ from safetensors.numpy import save_file
 import te_jax as te
 from te_jax.hf import load_moe, save_moe
 from tests.hf.folders import CHECKPOINTS, FAMILIES, QUANTIZED, copy, take_tensors
+from tests.serving.cases import expanded
 from tests.support import assert_close
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
@@ -32,6 +33,49 @@ def test_weights_are_those_that_the_formats_writer_expands(name):
         weights = weights.dequantize(jnp.bfloat16) if config.quantization else weights
         assert weights.dtype == jnp.bfloat16
         np.testing.assert_array_equal(np.float32(weights[1]), expected[key])
+
+
+def assert_kept_in_4_bits(source, format, **options):
+    config, params = load_moe(source, 1, dtype="stored", **options)
+    expected_config, expected = load_moe(source, 1, dtype=jnp.float32, **options)
+    assert config == expected_config and params.experts.wo.format == format
+    like = jax.eval_shape(lambda: te.quantize_experts(expected, config, format=format))
+    assert jax.tree.structure(params) == jax.tree.structure(like)
+    jax.tree.map(np.testing.assert_array_equal, expanded(params, jnp.float32), expected)
+
+
+@pytest.mark.parametrize("separate_gate", [False, True])
+@pytest.mark.parametrize(
+    "source",
+    [QUANTIZED / "int4", QUANTIZED / "mxfp4", CHECKPOINTS / "gpt_oss_mxfp4"],
+    ids=lambda path: path.name,
+)
+def test_4_bit_weights_can_stay_as_they_are_stored(source, separate_gate):
+    assert_kept_in_4_bits(source, source.name.split("_")[-1], separate_gate=separate_gate)
+
+
+def with_int4_scales(tmp_path, change):
+    folder = copy(QUANTIZED / "int4", tmp_path)
+    tensors = take_tensors(folder)
+    tensors |= {k: change(v).copy() for k, v in tensors.items() if k.endswith("_scale")}
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def test_int4_stays_with_a_float32_scale_for_each_output(tmp_path):
+    assert_kept_in_4_bits(with_int4_scales(tmp_path, lambda s: np.float32(s[:, :1])), "int4")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda s: s.repeat(2, axis=1), "a scale for each 16 weights"),
+        (lambda s: np.float32(s) * np.float32(1.001), "scales of over 16 bits"),
+    ],
+)
+def test_int4_that_cannot_stay_is_refused(tmp_path, change, message):
+    with pytest.raises(NotImplementedError, match=f'{message}.* leaving out dtype="stored"'):
+        load_moe(with_int4_scales(tmp_path, change), 1, dtype="stored")
 
 
 def test_kimi_keeps_its_quantization_beside_its_language_model(tmp_path):
@@ -99,7 +143,7 @@ def test_other_formats_are_refused_from_the_config(tmp_path, of_weights, changes
 
 
 @each_source
-@pytest.mark.parametrize("dtype", [None, jnp.bfloat16, jnp.float32])
+@pytest.mark.parametrize("dtype", [None, "stored", jnp.bfloat16, jnp.float32])
 def test_unchanged_weights_keep_their_bytes(tmp_path, source, dtype):
     save_moe(tmp_path, source, {1: load_moe(source, 1, dtype=dtype)[1]})
     assert (tmp_path / "model.safetensors").read_bytes() == (

@@ -61,6 +61,26 @@ def test_fp8_arrives_split_and_runs():
     np.testing.assert_allclose(y, te.moe(x, expected, config)[0], rtol=1e-4, atol=1e-4)
 
 
+def test_4_bit_weights_arrive_split_and_stacked(tmp_path):
+    parallel, options = (
+        te.ExpertParallel(tensor_axes="tp"),
+        {"dtype": "stored", "separate_gate": True},
+    )
+    with jax.set_mesh(mesh_of()), pytest.raises(ValueError, match="multiple of 64; got 32"):
+        load_moe(QUANTIZED / "mxfp4", 1, parallel=parallel, **options)
+    source = copy(QUANTIZED / "mxfp4", tmp_path, moe_intermediate_size=64)
+    tensors = take_tensors(source)
+    for key in [key for key in tensors if "_proj" in key]:
+        halves = tensors[key], tensors[key][::-1]
+        tensors[key] = np.concatenate(halves, axis=int("down_proj" in key))
+    save_file(tensors, source / "model.safetensors")
+    expected = jax.tree.map(lambda a: np.stack([a, a]), load_moe(source, 1, **options)[1])
+    with jax.set_mesh(mesh_of()):
+        _, params = load_moe(source, [1, 1], parallel=parallel, **options)
+    assert jax.tree.map(lambda a: a.sharding.spec, params) == te.param_specs(params, parallel)
+    assert_same(params, expected)
+
+
 def test_each_slice_is_read_once_however_many_devices_hold_it(monkeypatch):
     read, sizes = _formats.Weights.read, []
 

@@ -90,8 +90,15 @@ def check_sizes(params: ExpertParams, mesh: AbstractMesh, parallel: ExpertParall
                 f"{what} must be a multiple of the {devices} devices on the axes {list(axes)}; "
                 f"got {size}."
             )
+    devices = device_count(mesh, parallel.tensor_axes)
+    if is_four_bit(params.wo) and width % (devices * GROUP):
+        raise ValueError(
+            f"In {params.wo.format}, each of the {devices} devices of tensor_axes needs whole "
+            f"groups of {GROUP}, so the experts' width must be a multiple of {devices * GROUP}; "
+            f"got {width}."
+        )
     has_halves = not is_pair(params.wi) and params.wi.shape[-1] != width
-    if has_halves and device_count(mesh, parallel.tensor_axes) > 1:
+    if has_halves and devices > 1:
         raise ValueError(
             "tensor_axes needs wi as a (gate, up) pair, since a split of the joined array would "
             "part each gate column from its up column. Use separate_gate=True."
@@ -109,12 +116,6 @@ def check_tensor_split(params: ExpertParams, spec: ExpertsSpec, devices: int) ->
         )
     *experts, width, _ = params.wo.shape
     parts = jax.tree.leaves(params, is_leaf=is_quantized)
-    if is_four_bit(params.wo) and width % (devices * GROUP):
-        raise ValueError(
-            f"In {params.wo.format}, each of the {devices} devices of tensor_axes needs whole "
-            f"groups of {GROUP}, so the experts' width must be a multiple of {devices * GROUP}; "
-            f"got {width}."
-        )
     is_fp8 = any(is_quantized(part) and not is_four_bit(part) for part in parts)
     has_blocks = is_fp8 or (experts and spec.recipe.weights)
     if has_blocks and width % (devices * BLOCK):

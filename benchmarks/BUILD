@@ -72,6 +72,23 @@ py_binary(
 )
 
 py_library(
+    name = "serving_lib",
+    srcs = glob(["serving*.py"]),
+    deps = [
+        ":moe_layer_lib",
+        ":tables",
+        ":timing",
+        "//te_jax",
+    ],
+)
+
+py_binary(
+    name = "serving",
+    srcs = ["serving.py"],
+    deps = [":serving_lib"],
+)
+
+py_library(
     name = "model_step_lib",
     srcs = glob(["model_*.py"]),
     deps = [

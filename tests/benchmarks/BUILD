@@ -7,5 +7,6 @@ pytest_tests(
         "//benchmarks:grouped_gemm_lib",
         "//benchmarks:lora_step",
         "//benchmarks:model_step_lib",
+        "//benchmarks:serving_lib",
     ],
 )

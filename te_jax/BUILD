@@ -65,10 +65,7 @@ cc_binary(
 
 filegroup(
     name = "wheel_files",
-    srcs = glob([
-        "**/*.py",
-        "**/*.pyi",
-    ]) + [
+    srcs = glob(["**/*.py"]) + [
         "py.typed",
         ":_native.so",
     ],

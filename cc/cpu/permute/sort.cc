@@ -1,6 +1,6 @@
 #include <algorithm>
 #include <cstdint>
-#include <numeric>
+#include <utility>
 
 #include "cc/cpu/permute/permute.h"
 
@@ -12,7 +12,10 @@ void Sort(const SortSlots& sort) {
   std::fill_n(next, sort.Bins(), 0);
   for (int32_t slot = 0; slot < sort.slots; ++slot) ++next[sort.Bin(slot)];
   std::copy_n(next, sort.num_experts, sort.group_sizes);
-  std::exclusive_scan(next, next + sort.Bins(), next, 0);
+  // Not std::exclusive_scan, which GCC 8's library lacks.
+  for (int32_t bin = 0, start = 0; bin < sort.Bins(); ++bin) {
+    start += std::exchange(next[bin], start);
+  }
   for (int32_t slot = 0; slot < sort.slots; ++slot) {
     const int32_t bin = sort.Bin(slot);
     sort.Place(slot, bin, next[bin]++);

@@ -36,6 +36,7 @@ cc_library(
         "//cuda/common:loading",
         "//cuda/gemm/portable",
         "//cuda/gemm/v1",
+        "//third_party:cudart",
     ]),
     alwayslink = True,
 )

@@ -2,12 +2,14 @@
 
 import argparse
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
 import tomllib
 from pathlib import Path
+from typing import Any
 
 from pyproject_metadata import StandardMetadata
 
@@ -19,8 +21,18 @@ def copy(source: str, destination: Path) -> None:
     shutil.copyfile(source, destination)
 
 
+def read_project(pyproject: Path, cuda_version: str) -> dict[str, Any]:
+    """The file describes the CUDA 13 wheel. Another has its own JAX plugin and a local version."""
+    text = pyproject.read_text()
+    if cuda_version == "13":
+        return tomllib.loads(text)
+    project = tomllib.loads(re.sub(r"(jax\[cuda|NVIDIA CUDA :: )13", rf"\g<1>{cuda_version}", text))
+    project["project"]["version"] += f"+cuda{cuda_version}"
+    return project
+
+
 def lay_out(args: argparse.Namespace, tree: Path) -> None:
-    project = tomllib.loads(args.pyproject.read_text())
+    project = read_project(args.pyproject, args.cuda_version)
     metadata = StandardMetadata.from_pyproject(project, args.pyproject.parent, "2.4")
     metadata.license_files = [Path(name) for _, name in args.notice]
     info = tree / f"{metadata.name}-{metadata.version}.dist-info"
@@ -40,6 +52,7 @@ def main() -> None:
     parser.add_argument("--output", required=True, help="the folder to write the wheel in")
     parser.add_argument("--pyproject", required=True, type=Path)
     parser.add_argument("--tag", required=True)
+    parser.add_argument("--cuda-version", required=True)
     for option in ("--file", "--notice"):
         parser.add_argument(option, nargs=2, action="append", metavar=("SOURCE", "NAME"))
     args = parser.parse_args()

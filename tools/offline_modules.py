@@ -17,6 +17,13 @@ def _export(symbol: str) -> str:
     return f'load("//cc:built_in.bzl", "built_in")\n{symbol} = built_in.{symbol}\n'
 
 
+def _reload(file: str, *symbols: str) -> str:
+    """Exports symbols of a file that is built into Bazel."""
+    return "".join(
+        f'load("@bazel_tools//{file}", _{symbol} = "{symbol}")\n' for symbol in symbols
+    ) + "".join(f"{symbol} = _{symbol}\n" for symbol in symbols)
+
+
 _RUNTIME_PAIR = """
 def _pair_impl(ctx):
     runtime = ctx.attr.py3_runtime[PyRuntimeInfo]
@@ -31,6 +38,11 @@ _FILES = {
 bazel_dep(name = "rules_license")
 use_repo(use_extension("//host:extension.bzl", "host_platform"), "host_platform")
 """,
+    "rules_cc/cc/action_names.bzl": _reload("tools/build_defs/cc:action_names.bzl", "ACTION_NAMES"),
+    "rules_cc/cc/cc_toolchain_config_lib.bzl": _reload(
+        "tools/cpp:cc_toolchain_config_lib.bzl",
+        *("env_entry", "env_set", "feature", "flag_group", "flag_set", "tool_path"),
+    ),
     "rules_cc/cc/built_in.bzl": "built_in = struct(CcInfo = CcInfo, cc_common = cc_common)\n",
     "rules_cc/cc/common/cc_common.bzl": _export("cc_common"),
     "rules_cc/cc/common/cc_info.bzl": _export("CcInfo"),

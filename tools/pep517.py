@@ -6,6 +6,13 @@ import sys
 import tempfile
 from pathlib import Path
 
+_CUDA_OPTIONS = {
+    "true": "--//:cuda=true",
+    "false": "--//:cuda=false",
+    "12": "--//:cuda_version=12",
+    "13": "--//:cuda_version=13",
+}
+
 
 class UnsupportedOperation(Exception):
     """Tells a frontend to build the wheel straight from the checkout."""
@@ -20,17 +27,19 @@ def build_wheel(
     config_settings: dict[str, str] | None = None,
     metadata_directory: str | None = None,
 ) -> str:
-    """Takes one setting: `pip install --config-settings cuda=false` builds without CUDA."""
+    """Takes one setting, as in `pip install --config-settings cuda=12`."""
     settings = {"cuda": "true", **(config_settings or {})}
-    if unknown := sorted(settings.keys() - {"cuda"}):
-        raise ValueError(f"te_jax's only build setting is cuda=true|false, not {unknown}")
+    if settings.keys() != {"cuda"} or settings["cuda"] not in _CUDA_OPTIONS:
+        raise ValueError(
+            f"te_jax's only build setting is cuda={'|'.join(_CUDA_OPTIONS)}, not {config_settings}"
+        )
 
     # No server and no output tree may outlive the build. The caches make the next one quick.
     with tempfile.TemporaryDirectory() as scratch:
         bazel = [sys.executable, "bazelw", "--batch", f"--output_base={scratch}/base"]
         options = [
             f"--//:python=py{sys.version_info.major}{sys.version_info.minor}",
-            f"--//:cuda={settings['cuda']}",
+            _CUDA_OPTIONS[settings["cuda"]],
             f"--symlink_prefix={scratch}/",
         ]
         subprocess.run([*bazel, "build", *options, "//:wheel"], check=True)

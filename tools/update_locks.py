@@ -7,29 +7,29 @@ import subprocess
 import tomllib
 from typing import Any
 
+import host
 import locks
 
-_OLDEST_HOST_PYTHON = "3.11"
 
-
-def solve_conda(spec: dict[str, Any]) -> list[str]:
+def solve_conda(spec: dict[str, Any], processor: str) -> list[str]:
     rattler = locks.import_rattler()
-    machine = [
+    present = [
         rattler.GenericVirtualPackage(
             rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0")
         )
         for name, version in [
-            ("__glibc", f"2.{locks.GLIBC_MINOR}"),
+            ("__glibc", f"2.{host.GLIBC_MINOR}"),
             ("__linux", "4.18"),
             ("__unix", "0"),
+            *spec.get("without", {}).items(),
         ]
     ]
     records = asyncio.run(
         rattler.solve(
             [locks.CONDA_CHANNEL],
             spec["packages"],
-            platforms=locks.CONDA_PLATFORMS,
-            virtual_packages=machine,
+            platforms=locks.CONDA_PLATFORMS[processor],
+            virtual_packages=present,
         )
     )
     if not spec.get("dependencies", True):
@@ -38,14 +38,14 @@ def solve_conda(spec: dict[str, Any]) -> list[str]:
     return [f"{r.name.normalized} {r.version} {r.build} {r.sha256.hex()}" for r in records]
 
 
-def solve_wheels(spec: dict[str, Any], python: str, jax: str | None) -> list[str]:
-    version = _OLDEST_HOST_PYTHON if python == "host" else f"3.{python.removeprefix('py3')}"
+def solve_wheels(spec: dict[str, Any], processor: str, python: str, jax: str | None) -> list[str]:
+    minor = host.PYTHON_MINOR if python == "host" else python.removeprefix("py3")
     solution = subprocess.check_output(
         [
             locks.install("tools.conda") / "bin/uv",
             *("pip", "compile", "-", "--quiet", "--format=pylock.toml", "--only-binary=:all:"),
-            f"--python-version={version}",
-            f"--python-platform=x86_64-manylinux_2_{locks.GLIBC_MINOR}",
+            f"--python-version=3.{minor}",
+            f"--python-platform={processor}-manylinux_2_{host.GLIBC_MINOR}",
             *([] if spec.get("dependencies", True) else ["--no-deps"]),
         ],
         input="\n".join(spec["packages"]).format(jax=jax),
@@ -73,13 +73,14 @@ def main() -> None:
         parser.error(f"requirements.toml has no {unknown}; it has {known}")
 
     for name in names:
+        processor = locks.processor_of(name)
         if name in requirements["conda"]:
-            write_lock(f"{name}.conda", solve_conda(requirements["conda"][name]))
+            write_lock(f"{name}.conda", solve_conda(requirements["conda"][name], processor))
             continue
         spec = requirements["pip"][name]
         for python in spec["pythons"]:
             jax = requirements["jax"].get(python)
-            write_lock(f"{name}.{python}", solve_wheels(spec, python, jax))
+            write_lock(f"{name}.{python}", solve_wheels(spec, processor, python, jax))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """The rule that packs the wheel."""
 
+load(":flags.bzl", "FlagInfo")
+
 def _wheel_impl(ctx):
     # A folder, since the file's name holds the version, which only pyproject.toml knows.
     dist = ctx.actions.declare_directory("dist")
@@ -7,6 +9,7 @@ def _wheel_impl(ctx):
     args.add("--output", dist.path)
     args.add("--pyproject", ctx.file.pyproject)
     args.add("--tag", ctx.attr.tag)
+    args.add("--cuda-version", ctx.attr.cuda_version[FlagInfo].value)
     for file in ctx.files.srcs:
         args.add_all("--file", [file, file.short_path])
     for target, name in ctx.attr.notices.items():
@@ -17,12 +20,14 @@ def _wheel_impl(ctx):
         inputs = ctx.files.srcs + ctx.files.notices + [ctx.file.pyproject, ctx.file.readme],
         mnemonic = "Wheel",
         outputs = [dist],
+        progress_message = "Packing the wheel for " + ctx.attr.tag,
     )
     return [DefaultInfo(files = depset([dist]))]
 
 wheel = rule(
     _wheel_impl,
     attrs = {
+        "cuda_version": attr.label(providers = [FlagInfo]),
         "notices": attr.label_keyed_string_dict(
             allow_files = True,
             doc = "Each licence file, and its name in the wheel.",

@@ -15,7 +15,8 @@ _INSTRUCTION_SETS = {
         "-mavx512dq",
         "-mavx512f",
         "-mavx512vl",
-        # GCC 12 warns about its own intrinsics.
+        # GCC 12 warns about its own intrinsics, under a name that clang does not know.
+        "-Wno-unknown-warning-option",
         "-Wno-maybe-uninitialized",
         "-Wno-uninitialized",
     ],
@@ -36,6 +37,7 @@ _INSTRUCTION_SETS = {
             "NDEBUG",
             "TE_JAX_ISA=" + name,
         ],
+        target_compatible_with = ["@platforms//cpu:x86_64"] if flags else [],
         deps = [
             "//cc/base",
             "//third_party:eigen",
@@ -50,7 +52,10 @@ cc_library(
         "block_product.h",
         "instruction_sets.h",
     ],
-    deps = ["//cc/base"] + [":block_product_" + name for name in _INSTRUCTION_SETS],
+    deps = ["//cc/base"] + select({
+        "//third_party:x86_64": [":block_product_" + name for name in _INSTRUCTION_SETS],
+        "//conditions:default": [":block_product_baseline"],
+    }),
 )
 
 cc_library(

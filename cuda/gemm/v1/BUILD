@@ -22,6 +22,6 @@ cuda_library(
     deps = [
         "//cc/base",
         "//cuda/common",
-        "//third_party:cublas_headers",
+        "//third_party:cublas",
     ],
 )

@@ -37,15 +37,34 @@ check_git_install() {
   run_outside_checkout "$1"
 }
 
+# Names folders for examples/monorepo's own libraries. The locks have them on the disk already.
+export_library_folders() {
+  installed() { python3 tools/locks.py "$1"; }
+  export CUBLAS_INCLUDE=$(installed cublas.conda)/targets/x86_64-linux/include
+  export CUDA_HOME=$(installed cuda.py312)/nvidia/cu13
+  export CUTLASS_INCLUDE=$(installed cutlass.py312)/cutlass_library/source/include
+  export EIGEN_INCLUDE=$(installed eigen.conda)/include/eigen3
+  export PYBIND11_INCLUDE=$(installed build.py312)/pybind11/include
+  export XLA_FFI_INCLUDE=$(python -c 'import jax; print(jax.ffi.include_dir())')
+}
+
 check_monorepo() {
   new_environment "$1" py313
   pip install absl-py jax
+  export_library_folders
   cd examples/monorepo
-  local bazel=(../../bazelw --batch --output_base="$1/base")
-  local options=(--noshow_progress --symlink_prefix=/)
+  local bazel=(../../bazelw --max_idle_secs=20 --output_base="$1/base")
+  # Optimising only costs time here, except for Eigen, which compiles far slower without it.
+  local options=(--noshow_progress --symlink_prefix=/ --per_file_copt=.,-block_product@-O0)
+
+  # te_jax installs its locks with this Python, so here any attempt to fetch one fails.
+  local own=("${options[@]}" --config=own_libraries --repo_env=TE_JAX_HOST_PYTHON=/bin/false)
+  "${bazel[@]}" build "${own[@]}" --nobuild //...
   # Another compiler shares no object with ours, so compiling every kernel again would cost
   # minutes. One small library shows that nvcc accepts that compiler.
-  "${bazel[@]}" build "${options[@]}" @te_jax//cuda/ep
-  "${bazel[@]}" test "${options[@]}" --@te_jax//:cuda=false //...
+  "${bazel[@]}" build "${own[@]}" --@te_jax//:cuda_archs=sm_90 @te_jax//cuda/ep
+  "${bazel[@]}" test "${own[@]}" --@te_jax//:cuda=false //...
+
   "${bazel[@]}" test "${options[@]}" --@te_jax//:cuda=false --config=workspace //...
+  "${bazel[@]}" shutdown
 }

@@ -32,3 +32,10 @@ pytest_tests(
         "//te_jax:hf",
     ],
 )
+
+pytest_tests(
+    name = "host_test",
+    size = "small",
+    srcs = ["host_test.py"],
+    data = ["host.py"],
+)

@@ -96,8 +96,8 @@ def _cuda_objects_impl(ctx):
     flags.add_all(headers.external_includes, before_each = "-isystem")
 
     inputs = depset(
-        ctx.files.hdrs + [host_compiler],
-        transitive = [headers.headers, toolchain.all_files, ctx.attr._nvcc.files],
+        ctx.files.hdrs + ctx.files._nvcc + [host_compiler],
+        transitive = [headers.headers, toolchain.all_files],
     )
     objects = []
     for source in ctx.files.srcs:

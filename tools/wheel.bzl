@@ -13,7 +13,7 @@ def _wheel_impl(ctx):
     for file in ctx.files.srcs:
         args.add_all("--file", [file, file.short_path])
     for target, name in ctx.attr.notices.items():
-        args.add_all("--notice", target.files.to_list() + [name])
+        args.add_all("--notice", target[DefaultInfo].files.to_list() + [name])
     ctx.actions.run(
         arguments = [args],
         executable = ctx.executable._make_wheel,

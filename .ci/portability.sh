@@ -19,7 +19,7 @@ check_other_wheels() {
   for config in cuda12 aarch64; do
     local options=(--noshow_progress --config=$config --//:cuda_archs=sm_90)
     ./bazelw build "${options[@]}" --nobuild //:wheel
-    ./bazelw build "${options[@]}" //cuda/ep
+    ./bazelw build "${options[@]}" //cuda/gemm/v1:v1_objects
   done
 }
 

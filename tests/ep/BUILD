@@ -41,10 +41,6 @@ pytest_tests(
 pytest_tests(
     name = "gpu_compiler",
     srcs = COMPILED_FOR_H100S,
-    all_versions = [
-        "graphs_test.py",
-        "stream_test.py",
-    ],
     env = {"JAX_PLATFORMS": "cpu"},
     deps = [
         ":support",

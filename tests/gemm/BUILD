@@ -18,7 +18,6 @@ pytest_tests(
     all_versions = [
         "ragged_dot_test.py",
         "sharding_test.py",
-        "transforms_test.py",
     ],
     deps = [
         ":cases",

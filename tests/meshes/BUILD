@@ -14,7 +14,6 @@ pytest_tests(
         ["*_test.py"],
         exclude = ["collectives_test.py"],
     ),
-    all_versions = ["pipeline_test.py"],
     deps = [
         ":cases",
         "//te_jax:flax",

@@ -138,14 +138,18 @@ struct Fp8Weights {
   }
 };
 
+// Not in the lambda below, where clang would instantiate the kernel before nvcc's stub for it.
+template <typename T>
+Kernel KernelForTile(int tile_rows) {
+  if (tile_rows == kShortTile) return KernelOf<Fp8Weights<T, kShortTile>>();
+  if (tile_rows == kMediumTile) return KernelOf<Fp8Weights<T, kMediumTile>>();
+  return {};
+}
+
 }  // namespace
 
 Kernel Fp8Kernel(DType type, int tile_rows) {
-  return WithElementType(type, [&](auto x) -> Kernel {
-    if (tile_rows == kShortTile) return KernelOf<Fp8Weights<decltype(x), kShortTile>>();
-    if (tile_rows == kMediumTile) return KernelOf<Fp8Weights<decltype(x), kMediumTile>>();
-    return {};
-  });
+  return WithElementType(type, [&](auto x) { return KernelForTile<decltype(x)>(tile_rows); });
 }
 
 }  // namespace te_jax::serving

@@ -19,6 +19,9 @@ struct Load {
 
 TE_HOST_DEVICE Load operator+(Load a, Load b) { return {a.tokens + b.tokens, a.slots + b.slots}; }
 
+// The most runs into which a rank's tokens are cut, to be counted and placed side by side.
+inline constexpr int32_t kMaxRuns = 256;
+
 // One rank's routing. Rank r owns experts [r * experts_per_rank, (r + 1) * experts_per_rank).
 struct Slots {
   const int32_t* expert_ids;  // [tokens, top_k]; an id that no rank owns marks an unused slot
@@ -26,6 +29,13 @@ struct Slots {
   int32_t top_k;
   int32_t ranks;
   int32_t experts_per_rank;
+  int32_t runs;
+
+  // The first token of a run, which ends where the next begins.
+  TE_HOST_DEVICE int32_t RunBegin(int32_t run) const { return int64_t{tokens} * run / runs; }
+
+  // A token has at most this many rows in the send buffer.
+  TE_HOST_DEVICE int32_t Copies() const { return Min(ranks, top_k); }
 
   TE_HOST_DEVICE bool Owns(int32_t rank, int32_t id) const {
     return id >= rank * experts_per_rank && id < (rank + 1) * experts_per_rank;
@@ -40,10 +50,10 @@ struct Slots {
   }
 };
 
-// loads[r] = what this rank has for rank r.
+// loads[r, i] = what run i of this rank has for rank r.
 struct Count {
   Slots slots;
-  Load* loads;  // [ranks]
+  Load* loads;  // [ranks, runs]
 };
 
 // The segments of one buffer, a segment for each peer: three tables of `ranks` values in a row.
@@ -61,12 +71,15 @@ struct Segments {
 // rank, then LayOutSender for every rank, then PlaceToken for every token and rank.
 struct Itinerary {
   Slots slots;
-  const Load* loads;    // [sender, receiver]
-  const int32_t* rank;  // This rank
-  int32_t capacity;     // A receiver keeps this many slots, in (sender, token, slot) order
-  bool strided;         // Whether each segment has room for all tokens, or follows the one before
+  const Load* loads;      // [sender, receiver]
+  const Load* own_loads;  // [receiver, runs], as Count gave them
+  const int32_t* rank;    // This rank
+  int32_t capacity;       // A receiver keeps this many slots, in (sender, token, slot) order
+  bool strided;           // Whether each segment has room for all tokens, or follows the one before
 
-  int32_t* rows;  // [tokens, top_k]: a token's row in each segment, once; otherwise -1
+  // [tokens, Copies()]: a token's row in each segment, once; otherwise -1. The column is the rank's
+  // if there are fewer ranks than slots, and else that of the first slot that the rank owns.
+  int32_t* rows;
   Segments sent;
   Segments received;
   int32_t* sizes;     // [sender, receiver]: the rows of every segment
@@ -128,17 +141,19 @@ struct Itinerary {
   // Fills in the token's slots that `receiver` owns; rank 0 also stands in for unused ones.
   // `before` is the load of all earlier tokens for `receiver`, and `room` is Room(receiver).
   TE_HOST_DEVICE void PlaceToken(int32_t token, int32_t receiver, Load before, int32_t room) const {
-    int32_t row = before.tokens < sent.size(receiver) ? sent.offset(receiver) + before.tokens : -1;
+    const int32_t row =
+        before.tokens < sent.size(receiver) ? sent.offset(receiver) + before.tokens : -1;
+    const bool by_rank = slots.ranks < slots.top_k;
+    bool travels = false;
     for (int32_t slot = token * slots.top_k; slot < (token + 1) * slots.top_k; ++slot) {
       const int32_t id = slots.expert_ids[slot];
-      if (slots.Owns(receiver, id)) {
-        rows[slot] = row;
-        kept_ids[slot] = before.slots++ < room ? id : -1;
-        row = -1;
-      } else if (receiver == 0 && slots.Unused(id)) {
-        rows[slot] = kept_ids[slot] = -1;
-      }
+      const bool owned = slots.Owns(receiver, id);
+      if (!owned && !(receiver == 0 && slots.Unused(id))) continue;
+      if (!by_rank) rows[slot] = owned && !travels ? row : -1;
+      kept_ids[slot] = owned && before.slots++ < room ? id : -1;
+      travels |= owned;
     }
+    if (by_rank) rows[token * slots.ranks + receiver] = travels ? row : -1;
   }
 };
 

@@ -159,6 +159,7 @@ Status Launch(const GatherRows& gather, cudaStream_t stream) {
 Status Launch(const SumSlots& sum, cudaStream_t stream) {
   return WithVector(sum.type, sum.width, {sum.in, sum.initial, sum.out}, [&](auto vector) {
     using V = decltype(vector);
+    if (sum.top_k == 1) return LaunchSum<V, 1, 4>(sum, stream);
     return sum.top_k <= 2 ? LaunchSum<V, 2, 2>(sum, stream) : LaunchSum<V, 8, 1>(sum, stream);
   });
 }

@@ -33,9 +33,9 @@ def hostile_ids(rng, layout):
 
 def plan_all_ranks(implementation, ids, layout):
     def plan(ids):
-        loads = jax.lax.map(lambda ids: implementation.count(ids, layout), ids)
-        ranks = jnp.arange(layout.ranks, dtype=jnp.int32)
-        return jax.lax.map(lambda a: implementation.plan(a[0], loads, a[1], layout), (ids, ranks))
+        own = jax.lax.map(lambda ids: implementation.count(ids, layout), ids)
+        each = ids, own, jnp.arange(layout.ranks, dtype=jnp.int32)
+        return jax.lax.map(lambda a: implementation.plan(*a[:2], own.sum(2), a[2], layout), each)
 
     return jax.device_get(jax.jit(plan)(ids))
 
@@ -46,6 +46,7 @@ def plan_all_ranks(implementation, ids, layout):
         make_layout(1, 1, 1, 1, drops=False),
         make_layout(4, 2500, 3, 12_000, drops=False),
         make_layout(4, 1025, 8, 6000, drops=True),
+        make_layout(2, 70_000, 2, 200_000, drops=True),
         make_layout(37, 33, 2, 50, drops=True),
         make_layout(5, 40, 64, 7, drops=False),
     ],
@@ -70,7 +71,8 @@ def test_plan_stays_inside_its_buffers_whatever_the_loads():
     plan = jax.jit(lambda *operands: kernels.plan(*operands, layout))
     for rank in (-1, 2, INT32.max):
         loads = rng.choice([INT32.min, -1, 3, INT32.max], (4, 4, 2)).astype(np.int32)
-        _, _, received, sizes, *_ = plan(hostile_ids(rng, layout)[0], loads, np.int32(rank))
+        ids = hostile_ids(rng, layout)[0]
+        _, _, received, sizes, *_ = plan(ids, loads, loads, np.int32(rank))
         assert 0 <= sizes.min() <= sizes.max() <= layout.tokens
         assert (received[0] + received[1]).max() <= layout.receive_rows
 

@@ -9,11 +9,14 @@ namespace {
 constexpr int64_t kBytesPerTask = 1 << 18;
 
 void CountFor(const Count& count, int32_t receiver) {
-  Load total = {};
-  for (int32_t token = 0; token < count.slots.tokens; ++token) {
-    total = total + count.slots.LoadOf(token, receiver);
+  const Slots& slots = count.slots;
+  for (int32_t run = 0; run < slots.runs; ++run) {
+    Load total = {};
+    for (int32_t token = slots.RunBegin(run), end = slots.RunBegin(run + 1); token < end; ++token) {
+      total = total + slots.LoadOf(token, receiver);
+    }
+    count.loads[receiver * slots.runs + run] = total;
   }
-  count.loads[receiver] = total;
 }
 
 void MakeItinerary(const Itinerary& itinerary) {

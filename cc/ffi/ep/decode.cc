@@ -8,8 +8,12 @@ namespace {
 
 using permute::CheckSlotTable;
 
-Status DecodeSlots(Slots* slots, const Buffer& expert_ids, int64_t ranks,
+Status DecodeSlots(Slots* slots, const Buffer& expert_ids, const Buffer& own_loads,
                    int32_t experts_per_rank) {
+  TE_RETURN_IF_ERROR(
+      CheckBuffer(own_loads, "a rank's own loads", ffi::S32, {kAnySize, kAnySize, 2}));
+  const int64_t ranks = Dim(own_loads, 0);
+  TE_RETURN_IF_ERROR(CheckCount(Dim(own_loads, 1), "the number of runs", kMaxRuns));
   TE_RETURN_IF_ERROR(CheckSlotTable(expert_ids, "expert_ids"));
   TE_RETURN_IF_ERROR(CheckCount(ranks, "the number of ranks", kMaxGroups));
   TE_RETURN_IF_ERROR(CheckCount(experts_per_rank, "experts_per_rank", kMaxGroups / ranks));
@@ -18,6 +22,7 @@ Status DecodeSlots(Slots* slots, const Buffer& expert_ids, int64_t ranks,
   slots->tokens = Dim(expert_ids, 0);
   slots->top_k = Dim(expert_ids, 1);
   slots->ranks = ranks;
+  slots->runs = Dim(own_loads, 1);
   slots->experts_per_rank = experts_per_rank;
   return Status::Ok();
 }
@@ -34,26 +39,27 @@ Status CheckWholeBytes(ffi::DataType type) {
 }  // namespace
 
 Status DecodeCount(Count* count, Buffer expert_ids, Result loads, int32_t experts_per_rank) {
-  TE_RETURN_IF_ERROR(CheckBuffer(*loads, "loads", ffi::S32, {kAnySize, 2}));
   count->loads = Data<Load>(*loads);
-  return DecodeSlots(&count->slots, expert_ids, Dim(*loads, 0), experts_per_rank);
+  return DecodeSlots(&count->slots, expert_ids, *loads, experts_per_rank);
 }
 
-Status DecodeItinerary(Itinerary* itinerary, Buffer expert_ids, Buffer loads, Buffer rank,
-                       Result out, int32_t experts_per_rank, int32_t capacity, bool strided) {
-  TE_RETURN_IF_ERROR(CheckShape(loads, "loads", {kAnySize, kAnySize, 2}));
-  TE_RETURN_IF_ERROR(DecodeSlots(&itinerary->slots, expert_ids, Dim(loads, 0), experts_per_rank));
+Status DecodeItinerary(Itinerary* itinerary, Buffer expert_ids, Buffer own_loads, Buffer loads,
+                       Buffer rank, Result out, int32_t experts_per_rank, int32_t capacity,
+                       bool strided) {
+  TE_RETURN_IF_ERROR(DecodeSlots(&itinerary->slots, expert_ids, own_loads, experts_per_rank));
   const int32_t ranks = itinerary->slots.ranks;
   const int64_t slots = expert_ids.element_count();
+  const int64_t rows = int64_t{itinerary->slots.tokens} * itinerary->slots.Copies();
   TE_RETURN_IF_ERROR(CheckBuffer(loads, "loads", ffi::S32, {ranks, ranks, 2}));
   TE_RETURN_IF_ERROR(CheckBuffer(rank, "rank", ffi::S32, {}));
-  TE_RETURN_IF_ERROR(CheckBuffer(*out, "out", ffi::S32, {2 * slots + (6 + ranks) * ranks + 1}));
+  TE_RETURN_IF_ERROR(CheckBuffer(*out, "out", ffi::S32, {rows + slots + (6 + ranks) * ranks + 1}));
   itinerary->loads = Data<Load>(loads);
+  itinerary->own_loads = Data<Load>(own_loads);
   itinerary->rank = Data<int32_t>(rank);
   itinerary->capacity = Max(0, capacity);
   itinerary->strided = strided;
   itinerary->rows = Data<int32_t>(*out);
-  itinerary->sent = {itinerary->rows + slots, ranks};
+  itinerary->sent = {itinerary->rows + rows, ranks};
   itinerary->received = {itinerary->sent.tables + 3 * ranks, ranks};
   itinerary->sizes = itinerary->received.tables + 3 * ranks;
   itinerary->kept_ids = itinerary->sizes + ranks * ranks;

@@ -31,11 +31,12 @@ class Exchange:
 
     def plan(self, expert_ids: jax.Array, rank: jax.Array) -> Arrays:
         """One gather of counts is all that the exchanges of both directions need to agree on."""
-        loads = self._kernels.count(expert_ids, self._layout).ravel()
+        own_loads = self._kernels.count(expert_ids, self._layout)
+        loads = own_loads.sum(1, jnp.int32).ravel()
         with self._collective_stream():
             loads = jax.lax.all_gather(loads, self._layout.axis_name, tiled=True)
         loads = loads.reshape(self._layout.ranks, self._layout.ranks, 2)
-        return self._kernels.plan(expert_ids, loads, rank, self._layout)
+        return self._kernels.plan(expert_ids, own_loads, loads, rank, self._layout)
 
     def send(self, itinerary: Itinerary, arrays: Arrays) -> Arrays:
         """[T, W] each, to [receive_rows, W]. Rows outside the segments may hold anything."""

@@ -11,11 +11,16 @@ from te_jax._src.core import native, versions
 from te_jax._src.core.native import or_empty
 from te_jax._src.ep.layout import Layout
 
+# The kernels cut the tokens into runs of about this length, and work on those side by side.
+_TOKENS_PER_RUN = 256
+_MAX_RUNS = 256
+
 
 def plan_types(layout: Layout) -> list[jax.ShapeDtypeStruct]:
     """The types of an `Itinerary`'s fields, of the kept ids and of the count of needed slots."""
     slots, segments = (layout.tokens, layout.top_k), (3, layout.ranks)
-    shapes = [slots, segments, segments, (layout.ranks, layout.ranks), slots, ()]
+    rows, sizes = (layout.tokens, layout.copies), (layout.ranks, layout.ranks)
+    shapes = [rows, segments, segments, sizes, slots, ()]
     return [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in shapes]
 
 
@@ -27,12 +32,18 @@ class Kernels:
     annotate: bool
 
     def count(self, expert_ids: jax.Array, layout: Layout) -> jax.Array:
-        loads = jax.ShapeDtypeStruct((layout.ranks, 2), jnp.int32)
+        runs = min(max(1, -(-layout.tokens // _TOKENS_PER_RUN)), _MAX_RUNS)
+        loads = jax.ShapeDtypeStruct((layout.ranks, runs, 2), jnp.int32)
         experts_per_rank = np.int32(layout.experts_per_rank)
         return self._launch("count", loads, expert_ids, experts_per_rank=experts_per_rank)
 
     def plan(
-        self, expert_ids: jax.Array, loads: jax.Array, rank: jax.Array, layout: Layout
+        self,
+        expert_ids: jax.Array,
+        own_loads: jax.Array,
+        loads: jax.Array,
+        rank: jax.Array,
+        layout: Layout,
     ) -> list[jax.Array]:
         types = plan_types(layout)
         ends = np.cumsum([t.size for t in types])
@@ -40,6 +51,7 @@ class Kernels:
             "plan",
             jax.ShapeDtypeStruct((int(ends[-1]),), jnp.int32),
             expert_ids,
+            own_loads,
             loads,
             rank,
             experts_per_rank=np.int32(layout.experts_per_rank),

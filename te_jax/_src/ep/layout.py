@@ -58,8 +58,13 @@ class Layout:
         return min(self.tokens, -(-self.capacity // self.ranks))
 
     @property
+    def copies(self) -> int:
+        """The most ranks to which one token travels."""
+        return min(self.ranks, self.top_k)
+
+    @property
     def send_rows(self) -> int:
-        return self.tokens * (self.ranks if self.strided else min(self.ranks, self.top_k))
+        return self.tokens * (self.ranks if self.strided else self.copies)
 
     @property
     def receive_rows(self) -> int:
@@ -70,7 +75,7 @@ class Itinerary(NamedTuple):
     """One rank's part in an exchange, for both directions. All are int32.
 
     Attributes:
-      rows: [T, k]. A token's rows in the send buffer, each named once; otherwise -1.
+      rows: [T, copies]. A token's rows in the send buffer, each named once; otherwise -1.
       sent: [3, ranks]. The send buffer's segments: their offsets, their sizes, and the offsets of
         the same rows in the peers' buffers.
       received: [3, ranks]. The same for the receive buffer.

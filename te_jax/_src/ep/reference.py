@@ -16,15 +16,19 @@ def _sum_before(counts: jax.Array, axis: int) -> jax.Array:
 
 
 def count(expert_ids: jax.Array, layout: Layout) -> jax.Array:
-    """[ranks, 2]: the tokens and the slots that this rank has for each rank."""
+    """[ranks, runs, 2]: the tokens and slots that each run of tokens, here one, has for a rank."""
     owners = _owners(expert_ids, layout)
-    return jnp.stack([owners.any(1).sum(0), owners.sum((0, 1))], axis=1).astype(jnp.int32)
+    loads = jnp.stack([owners.any(1).sum(0), owners.sum((0, 1))], axis=1)
+    return loads[:, None].astype(jnp.int32)
 
 
 def plan(
-    expert_ids: jax.Array, loads: jax.Array, rank: jax.Array, layout: Layout
+    expert_ids: jax.Array, own_loads: jax.Array, loads: jax.Array, rank: jax.Array, layout: Layout
 ) -> list[jax.Array]:
-    """From every rank's `count`: an `Itinerary`'s fields, the kept ids and the needed slots."""
+    """An `Itinerary`'s fields, the kept ids and the needed slots.
+
+    `own_loads` is this rank's `count`, and `loads` has every rank's, summed over the runs.
+    """
     tokens, slots = loads[..., 0], loads[..., 1]
     room = jnp.maximum(layout.max_slots - _sum_before(slots, 0), 0)
     sizes = jnp.minimum(tokens, room)
@@ -37,7 +41,8 @@ def plan(
     tokens_before = _sum_before(owners.any(1, keepdims=True), 0)
     slots_before = _sum_before(owners.reshape(-1, layout.ranks), 0).reshape(owners.shape)
     travels = owners & (_sum_before(owners, 1) == 0) & (tokens_before < sizes[rank])
-    rows = jnp.where(travels, at_sender[rank] + tokens_before, -1).max(-1)
+    rows = jnp.where(travels, at_sender[rank] + tokens_before, -1)
+    rows = rows.max(1 if layout.ranks < layout.top_k else 2)
     kept_ids = jnp.where((owners & (slots_before < room[rank])).any(-1), expert_ids, -1)
     return [rows, sent, received, sizes, kept_ids, slots[:, rank].sum(dtype=jnp.int32)]
 

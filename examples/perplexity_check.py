@@ -1,4 +1,4 @@
-"""Checks how much FP8 experts raise Granite's perplexity on Python's documentation."""
+"""Checks how much each format of the experts raises Granite's perplexity on Python's manual."""
 
 from pydoc_data.topics import topics
 
@@ -8,7 +8,7 @@ from examples import checkpoint, granite
 
 TOKENS = 8192
 WINDOW = 2048
-MAX_RISE = 0.02
+MAX_RISES = {"fp8": 0.02, "int4": 0.15, "mxfp4": 0.15}
 
 
 def perplexity(model: granite.Granite, windows: np.ndarray) -> float:
@@ -23,10 +23,11 @@ def main() -> None:
     windows = np.reshape(tokens[:TOKENS], (-1, WINDOW))
     exact = perplexity(checkpoint.load_model(folder, "float32"), windows)
     print(f"Perplexity {exact:.4f} in float32", flush=True)
-    quantized = perplexity(checkpoint.load_model(folder, "float32", "fp8"), windows)
-    rise = quantized / exact - 1
-    print(f"Perplexity {quantized:.4f} with FP8 experts: {rise:+.2%}")
-    assert rise <= MAX_RISE
+    for format, max_rise in MAX_RISES.items():
+        quantized = perplexity(checkpoint.load_model(folder, "float32", format), windows)
+        rise = quantized / exact - 1
+        print(f"Perplexity {quantized:.4f} with {format} experts: {rise:+.2%}", flush=True)
+        assert rise <= max_rise
 
 
 if __name__ == "__main__":

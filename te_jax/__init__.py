@@ -18,7 +18,9 @@ from te_jax._src.layer.config import MoEConfig
 from te_jax._src.layer.lora import init_lora, merge_lora
 from te_jax._src.layer.parallel import ExpertParallel
 from te_jax._src.layer.params import MoEParams, init_moe, param_specs, quantize_experts, trainable
+from te_jax._src.layer.preparation import PreparedWeights, prepare
 from te_jax._src.layer.stats import MoEStats, RoutingRecord
+from te_jax._src.layer.totals import accumulate_gradients
 from te_jax._src.permute.api import permute, unpermute
 from te_jax._src.permute.plan import Plan
 from te_jax._src.router.api import Routing, route
@@ -35,11 +37,13 @@ __all__ = [
     "MoEParams",
     "MoEStats",
     "Plan",
+    "PreparedWeights",
     "QuantizedWeights",
     "RouterConfig",
     "Routing",
     "RoutingRecord",
     "SwiGLU",
+    "accumulate_gradients",
     "config",
     "ep",
     "experts",
@@ -52,6 +56,7 @@ __all__ = [
     "moe",
     "param_specs",
     "permute",
+    "prepare",
     "quantize",
     "quantize_experts",
     "route",

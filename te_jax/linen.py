@@ -190,11 +190,14 @@ class MoE(nn.Module):
         expert_ids: jax.Array | None = None,
         return_routing: bool = False,
         router_input: jax.Array | None = None,
+        prepared: te.PreparedWeights | None = None,
+        totals: Mapping[Any, Any] | te.MoEParams | None = None,
     ) -> tuple[jax.Array, te.MoEStats]:
         """Maps x [...,H] to the same shape. The losses are in the statistics, unscaled.
 
         With `update_bias`, the selection bias then takes a step towards an even load, which is
         that of `expert_ids` if they are given. "router_state" must then be mutable.
+        `totals` is this layer's part of a "params" collection of references.
         The other arguments are as in `te_jax.moe`.
         """
         layout = _Layout(self.parallel, self.logical_axes)
@@ -236,6 +239,8 @@ class MoE(nn.Module):
             expert_ids=expert_ids,
             return_routing=return_routing,
             router_input=router_input,
+            prepared=prepared,
+            totals=flax_variables.totals_from(totals),
             lora=flax_lora.unflatten(lora, self.lora_alpha) if lora else None,
         )
         if update_bias and bias is not None and not self.is_initializing():

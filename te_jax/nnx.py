@@ -1,5 +1,6 @@
 """The MoE layer as a Flax NNX module. Needs the `flax` extra."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -139,11 +140,14 @@ class MoE(nnx.Module):
         expert_ids: jax.Array | None = None,
         return_routing: bool = False,
         router_input: jax.Array | None = None,
+        prepared: te.PreparedWeights | None = None,
+        totals: Mapping[Any, Any] | te.MoEParams | None = None,
     ) -> tuple[jax.Array, te.MoEStats]:
         """Maps x [...,H] to the same shape. The losses are in the statistics, unscaled.
 
         With `update_bias`, the selection bias then takes a step towards an even load, which is
-        that of `expert_ids` if they are given. The other arguments are as in `te_jax.moe`.
+        that of `expert_ids` if they are given. `totals` is this layer's part of a state of
+        references. The other arguments are as in `te_jax.moe`.
         """
         params = self.to_params()
         y, stats = te.moe(
@@ -155,6 +159,8 @@ class MoE(nnx.Module):
             expert_ids=expert_ids,
             return_routing=return_routing,
             router_input=router_input,
+            prepared=prepared,
+            totals=flax_variables.totals_from(totals),
             lora=self.to_lora(),
         )
         if update_bias and params.selection_bias is not None:

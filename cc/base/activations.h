@@ -143,7 +143,7 @@ struct Activation {
     return Activations::Find(name, "activation", &activation->row);
   }
 
-  int Halves() const {
+  TE_HOST_DEVICE int Halves() const {
     int halves = 0;
     Activations::With(row, [&](auto function) { halves = function.kHalves; });
     return halves;

@@ -25,6 +25,14 @@ struct RowSlots {
   TE_HOST_DEVICE int32_t Slot(int32_t row) const { return Clamp(slots[row]); }
 };
 
+// LoRA's term of a product, rows[r] @ matrices[e], which joins its sums before they are rounded.
+// The matrices lie as the product's own do, with `rank` as the length of the reduction.
+struct Update {
+  const void* rows;  // [R, rank], or null for none
+  Halves matrices;
+  int64_t rank;
+};
+
 // pre = input_weight * (x[token] @ wi[e]) + bi[e], and act = activation(pre).
 struct ExpertsUp {
   const void* x;               // [T, H]
@@ -39,6 +47,7 @@ struct ExpertsUp {
   int64_t expert_size;
   DType type;
   Activation activation;
+  Update update;
 };
 
 // How many columns of F each partial sum of a routing weight's gradient covers.
@@ -60,6 +69,7 @@ struct ExpertsDownGrad {
   int64_t expert_size;
   DType type;
   Activation activation;
+  Update update;
 };
 
 // The W of an ExpertsUp or an ExpertsDownGrad.
@@ -68,12 +78,14 @@ int64_t WidthOf(const Problem& problem) {
   return problem.activation.Halves() * problem.expert_size;
 }
 
-// The sorted rows' gradient with a separate gate: dpre[:, :F] @ gate[e]^T + dpre[:, F:] @ up[e]^T,
-// rounded once. `product` is the gate's term, with K = F, but its `lhs` is all of dpre [R, 2F]. As
-// in any GroupedGemm, rows past the last group are zero.
-struct ExpertsInputGrad {
+// A GroupedGemm of sorted rows with further terms, rounded once.
+//
+// With `up`, it is their gradient for a separate gate: dpre[:, :F] @ gate[e]^T + dpre[:, F:] @
+// up[e]^T. `product` is then the gate's term, with K = F, but its `lhs` is all of dpre [R, 2F].
+struct ExpertsProduct {
   GroupedGemm product;
-  const void* up;  // [E, H, F]
+  const void* up;  // [E, H, F], or null
+  Update update;
 };
 
 // A weight gradient, one of whose operands has a row for each token and is read through the slots.

@@ -50,4 +50,19 @@ struct Fp8ExpertsUp {
   float* act_scales;  // [ceil(F / 128), R]
 };
 
+// How many columns each of `parts` parts of `size` takes in a reduction that runs through them all.
+// Where there are several, each starts a block.
+TE_HOST_DEVICE constexpr int64_t Fp8PaddedPart(int64_t size, int parts) {
+  return RoundUp<int64_t>(size, parts > 1 ? kFp8Block : kFp8Alignment);
+}
+
+// In `down_grad`, dy is e4m3 with a row for each sorted row, and wo is e4m3. dpre is also written
+// in e4m3, for the input gradient, with each half padded with zeros as Fp8PaddedPart says.
+struct Fp8ExpertsDownGrad {
+  ExpertsDownGrad down_grad;
+  Fp8Scales scales;
+  uint8_t* dpre_values;  // [R, halves * padded F]
+  float* dpre_scales;    // [halves * ceil(F / 128), R]
+};
+
 }  // namespace te_jax

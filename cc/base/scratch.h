@@ -36,9 +36,10 @@ inline int64_t ScratchBytes(const ExpertsUp& p) { return GroupedGemmScratchBytes
 inline int64_t ScratchBytes(const ExpertsDownGrad& p) {
   return GroupedGemmScratchBytes(p.groups.count);
 }
-inline int64_t ScratchBytes(const ExpertsInputGrad& p) { return ScratchBytes(p.product); }
+inline int64_t ScratchBytes(const ExpertsProduct& p) { return ScratchBytes(p.product); }
 inline int64_t ScratchBytes(const ExpertsWeightGrad& p) { return ScratchBytes(p.product); }
 inline int64_t ScratchBytes(const Fp8GroupedGemm& p) { return ScratchBytes(p.product); }
 inline int64_t ScratchBytes(const Fp8ExpertsUp& p) { return ScratchBytes(p.up); }
+inline int64_t ScratchBytes(const Fp8ExpertsDownGrad& p) { return ScratchBytes(p.down_grad); }
 
 }  // namespace te_jax

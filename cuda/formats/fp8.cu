@@ -104,26 +104,28 @@ __global__ void __launch_bounds__(kThreads)
   for (int32_t slot = 0; slot < p.top_k; ++slot) store(__ldg(p.slot_rows + token * p.top_k + slot));
 }
 
-// A thread block takes one block of a matrix, and each thread transposes a square of it. A warp's
-// squares lie 4 along N by 8 along K, so that both its reads and its writes are 64 bytes wide.
+// A thread block takes one block of a matrix, and each thread a square of it. A warp's squares lie
+// 4 along N by 8 along K, so that it reads and writes whole sectors in both layouts.
 template <typename T, bool kAligned>
 __global__ void __launch_bounds__(kThreads)
-    QuantizeWeightsKernel(const QuantizeWeights p, const uint32_t k_blocks,
-                          const uint32_t blocks_per_part) {
+    QuantizeWeightsKernel(const __grid_constant__ QuantizeWeights p, const uint32_t k_blocks,
+                          const uint32_t n_blocks) {
   static_assert(kThreads == kRunsPerBlock * kRunsPerBlock);
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
-  const uint32_t n_block = blockIdx.x / k_blocks, part = n_block / blocks_per_part;
-  const int64_t part_size = p.n / p.parts, group = part / p.parts;
-  const int64_t k = int64_t{blockIdx.x % k_blocks} * kFp8Block + (warp / 4 * 8 + lane / 4) * kRun;
-  const int64_t n_in_part =
-      int64_t{n_block % blocks_per_part} * kFp8Block + (warp % 4 * 4 + lane % 4) * kRun;
-  const int64_t n = part % p.parts * part_size + n_in_part, columns = part_size - n_in_part;
+  const uint32_t k_block = blockIdx.x % k_blocks, n_block = blockIdx.x / k_blocks % n_blocks;
+  const uint32_t strip = blockIdx.x / k_blocks / n_blocks, part = strip % p.parts;
+  const int64_t group = strip / p.parts, in_array = part % p.parts_per_array;
+  const QuantizeWeights::Array& array = p.arrays[part / p.parts_per_array];
+  const int64_t k = int64_t{k_block} * kFp8Block + (warp / 4 * 8 + lane / 4) * kRun;
+  const int64_t n_in_part = int64_t{n_block} * kFp8Block + (warp % 4 * 4 + lane % 4) * kRun;
+  const int64_t n = in_array * p.part_size + n_in_part, columns = p.part_size - n_in_part;
+  const int64_t width = p.parts_per_array * p.part_size;
 
-  const T* source = static_cast<const T*>(p.matrices) + (group * p.k + k) * p.n + n;
+  const T* source = static_cast<const T*>(array.matrices) + (group * p.k + k) * width + n;
   Run<T> runs[kRun];
 #pragma unroll
   for (int i = 0; i < kRun; ++i) {
-    runs[i].template Load<kAligned>(source + i * p.n, k + i < p.k ? columns : 0);
+    runs[i].template Load<kAligned>(source + i * width, k + i < p.k ? columns : 0);
   }
 
   uint32_t largest = 0;
@@ -136,21 +138,38 @@ __global__ void __launch_bounds__(kThreads)
   largest = __reduce_max_sync(kAllLanes, largest_of_warp[lane % (kThreads / kWarpSize)]);
 
   const float scale = Fp8Scale(__uint_as_float(largest)), inverse = __frcp_rn(scale);
-  if (threadIdx.x == 0) p.scales[blockIdx.x] = scale;
-  const int64_t padded_k = Fp8Padded(p.k);
-  if (k >= padded_k) return;
-  uint8_t* destination = p.values + (group * p.n + n) * padded_k + k;
+  if (threadIdx.x == 0 && array.scales) {
+    array.scales[((group * p.parts_per_array + in_array) * n_blocks + n_block) * k_blocks +
+                 k_block] = scale;
+  }
+  if (threadIdx.x == 0 && p.transposed_scales) {
+    p.transposed_scales[((group * k_blocks + k_block) * p.parts + part) * n_blocks + n_block] =
+        scale;
+  }
+  if (const int64_t padded_k = Fp8Padded(p.k); array.values && k < padded_k) {
+    uint8_t* destination = array.values + (group * width + n) * padded_k + k;
 #pragma unroll
-  for (int j = 0; j < kRun; ++j) {
-    const uint2 values = RoundRun(inverse, [&](int i) { return runs[i][j]; });
-    if (j < columns) *reinterpret_cast<uint2*>(destination + j * padded_k) = values;
+    for (int j = 0; j < kRun; ++j) {
+      const uint2 values = RoundRun(inverse, [&](int i) { return runs[i][j]; });
+      if (j < columns) *reinterpret_cast<uint2*>(destination + j * padded_k) = values;
+    }
+  }
+  if (const int64_t padded = Fp8PaddedPart(p.part_size, p.parts);
+      p.transposed_values && n_in_part < padded) {
+    uint8_t* destination =
+        p.transposed_values + ((group * p.k + k) * p.parts + part) * padded + n_in_part;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      const uint2 values = RoundRun(inverse, [&](int j) { return runs[i][j]; });
+      if (k + i < p.k) *reinterpret_cast<uint2*>(destination + i * p.parts * padded) = values;
+    }
   }
 }
 
 // Calls `launch(element, aligned)`, whose arguments' types choose the kernel. Loads are aligned if
-// `input` is and rows break only at multiples of `width`.
+// the inputs' `addresses`, joined by OR, are and rows break only at multiples of `width`.
 template <typename Launcher>
-Status Dispatch(DType type, const void* input, int64_t width, int64_t blocks, Launcher launch) {
+Status Dispatch(DType type, uintptr_t addresses, int64_t width, int64_t blocks, Launcher launch) {
   if (blocks == 0) return Status::Ok();
   if (type == DType::kF64) return Status::InvalidArgument("F64 cannot be quantised to FP8");
   if (blocks > std::numeric_limits<int32_t>::max()) {
@@ -161,7 +180,7 @@ Status Dispatch(DType type, const void* input, int64_t width, int64_t blocks, La
     if (type == DType::kF16) return launch(__half{}, aligned);
     return launch(float{}, aligned);
   };
-  if (width % kRun == 0 && reinterpret_cast<uintptr_t>(input) % sizeof(uint4) == 0) {
+  if (width % kRun == 0 && addresses % sizeof(uint4) == 0) {
     with_type(std::true_type{});
   } else {
     with_type(std::false_type{});
@@ -175,7 +194,7 @@ Status Launch(const QuantizeRows& p, cudaStream_t stream) {
   const int64_t token_tiles = CeilDiv<int64_t>(p.tokens, kTokensPerTile);
   const int64_t column_tiles = CeilDiv<int64_t>(p.k, kColumnsPerTile);
   const int64_t blocks = token_tiles * column_tiles;
-  return Dispatch(p.type, p.x, p.k, blocks, [&](auto element, auto aligned) {
+  return Dispatch(p.type, uintptr_t(p.x), p.k, blocks, [&](auto element, auto aligned) {
     QuantizeRowsKernel<decltype(element), decltype(aligned)::value>
         <<<blocks, kThreads, 0, stream>>>(p, column_tiles);
   });
@@ -183,11 +202,12 @@ Status Launch(const QuantizeRows& p, cudaStream_t stream) {
 
 Status Launch(const QuantizeWeights& p, cudaStream_t stream) {
   const int64_t k_blocks = Fp8Blocks(p.k);
-  const int64_t blocks_per_part = Fp8Blocks(p.n / p.parts);
-  const int64_t blocks = p.groups * p.parts * blocks_per_part * k_blocks;
-  return Dispatch(p.type, p.matrices, p.n / p.parts, blocks, [&](auto element, auto aligned) {
+  const int64_t n_blocks = Fp8Blocks(p.part_size);
+  const int64_t blocks = p.groups * p.parts * n_blocks * k_blocks;
+  const uintptr_t addresses = uintptr_t(p.arrays[0].matrices) | uintptr_t(p.arrays[1].matrices);
+  return Dispatch(p.type, addresses, p.part_size, blocks, [&](auto element, auto aligned) {
     QuantizeWeightsKernel<decltype(element), decltype(aligned)::value>
-        <<<blocks, kThreads, 0, stream>>>(p, k_blocks, blocks_per_part);
+        <<<blocks, kThreads, 0, stream>>>(p, k_blocks, n_blocks);
   });
 }
 

@@ -25,15 +25,24 @@ struct QuantizeRows {
   DType type;
 };
 
-// N is `parts` equal parts, in each of which the blocks start afresh.
+// The matrices are one or two parts of `part_size` columns, in each of which the blocks start
+// afresh. Two parts lie side by side in the first array, or in an array each. Either layout may be
+// null.
 struct QuantizeWeights {
-  const void* matrices;  // [G, K, N]
-  uint8_t* values;       // [G, N, Kp]
-  float* scales;         // [G, parts * ceil(N / parts / 128), ceil(K / 128)]
+  struct Array {
+    const void* matrices;  // [G, K, N]
+    uint8_t* values;       // [G, N, Kp]
+    float* scales;         // [G, its parts * ceil(part_size / 128), ceil(K / 128)]
+  };
+
+  Array arrays[2];
+  uint8_t* transposed_values;  // [G, K, parts, Fp8PaddedPart(part_size, parts)]
+  float* transposed_scales;    // [G, ceil(K / 128), parts, ceil(part_size / 128)]
   int64_t groups;
   int64_t k;
-  int64_t n;
+  int64_t part_size;
   int32_t parts;
+  int32_t parts_per_array;
   DType type;
 };
 

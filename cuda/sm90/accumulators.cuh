@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <cute/arch/copy_sm90.hpp>
+#include <type_traits>
 
 #include "cuda/common/elements.cuh"
 #include "cuda/sm90/pipeline.cuh"
@@ -40,35 +41,40 @@ struct Accumulators : Geometry<kDivided> {
   __device__ static int Row(int /*warp*/, int i) { return i / 2 * 8 + i % 2 + Lane() % 4 * 2; }
 };
 
-// Rounds a finished tile and hands it to the epilogue, transposed, through the two chunk slots.
-// The other two chunks wait in registers and follow during the next tile's mainloop, so the tensor
-// cores never wait for a store.
-template <typename T, Divided kDivided>
+// Rounds a finished tile to Out and hands it to the epilogue, transposed, through the chunk slots.
+// The last two chunks wait in registers and follow during the next tile's mainloop. So the tensor
+// cores never wait for a 16-bit store. Floats are eight chunks, and take a stage's room for three.
+template <typename Out, Divided kDivided>
 class ChunkSender {
   using G = Geometry<kDivided>;
-  static constexpr int kChunkSlots = 2;
-  // One stmatrix moves 16 rows of the warp's 16 columns of a strip, and a chunk takes four.
+  using Shape = ChunkShape<kDivided, Out>;
+  static constexpr bool kFloats = std::is_same_v<Out, float>;
+  static constexpr int kChunkSlots = kFloats ? 5 : 2;
+  static constexpr int kSentAtOnce = Shape::kChunks - 2;
+  // A thread's part of a chunk is four moves of four registers. Each is of the warp's 16 columns of
+  // a strip: 16 rows by one stmatrix, or 8 rows of floats.
   static constexpr int kMovesPerStrip = 4 / G::kStripsPerWarpgroup;
   using Packed = uint32_t[4][4];
 
  public:
-  using Shared = SharedMemory</*kStages=*/4, kChunkSlots>;
+  using Shared = SharedMemory</*kStages=*/kFloats ? 3 : 4, kChunkSlots>;
 
   __device__ ChunkSender(Shared& shared, int warp) : shared_(shared), warp_(warp) {}
 
-  __device__ __forceinline__ void Send(const Accumulators<kDivided>& from, int chunks) {
+  __device__ __forceinline__ void Send(const Accumulators<kDivided>& from, const Share& share) {
+    const int chunks = CeilDiv(share.rows.size, Shape::kRows);
 #pragma unroll
-    for (int chunk = 0; chunk < kChunkSlots; ++chunk) {
+    for (int chunk = 0; chunk < kSentAtOnce; ++chunk) {
       if (chunk >= chunks) return;
       Round(from, chunk, first_);
-      shared_.chunks.WaitEmpty(position_);
+      shared_.chunks.WaitEmptyAsOne(position_);
       Write(first_);
     }
-    if (chunks == kChunkSlots) return;
-    Round(from, 2, first_);
-    Round(from, 3, second_);
+    if (chunks == kSentAtOnce) return;
+    Round(from, kSentAtOnce, first_);
+    Round(from, kSentAtOnce + 1, second_);
     holds_first_ = true;
-    holds_second_ = chunks == 4;
+    holds_second_ = chunks == Shape::kChunks;
   }
 
   // Sends a held chunk if there is room for it.
@@ -79,7 +85,7 @@ class ChunkSender {
   __device__ __forceinline__ void Flush() {
 #pragma unroll 1
     while (holds_first_ || holds_second_) {
-      shared_.chunks.WaitEmpty(position_);
+      shared_.chunks.WaitEmptyAsOne(position_);
       WriteHeld();
     }
   }
@@ -90,9 +96,16 @@ class ChunkSender {
 #pragma unroll
     for (int move = 0; move < 4; ++move) {
       const float* sums = from.sums + move / kMovesPerStrip * from.kPerStrip +
-                          (chunk * kMovesPerStrip + move % kMovesPerStrip) * 8;
+                          (chunk * kMovesPerStrip + move % kMovesPerStrip) * (kFloats ? 4 : 8);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) to[move][i] = Pack<T>(sums[2 * i], sums[2 * i + 1]);
+      for (int i = 0; i < 4; ++i) {
+        if constexpr (kFloats) {
+          // A plain copy would share the sum's register, and ptxas would then serialise wgmma.
+          to[move][i] = __float_as_uint(__fadd_rn(sums[i], 0));
+        } else {
+          to[move][i] = Pack<Out>(sums[2 * i], sums[2 * i + 1]);
+        }
+      }
     }
   }
 
@@ -111,14 +124,37 @@ class ChunkSender {
 #pragma unroll
     for (int move = 0; move < 4; ++move) {
       const int strip = Accumulators<kDivided>::Strip(warp_, move / kMovesPerStrip);
-      const int row = move % kMovesPerStrip * 16 + Lane() / 16 * 8 + Lane() % 8;
-      const int vector = Swizzle(Lane(), warp_ % 4 * 2 + Lane() / 8 % 2);
-      const uint32_t* p = packed[move];
-      cute::SM90_U16x8_STSM_T::copy(
-          p[0], p[1], p[2], p[3],
-          reinterpret_cast<cute::uint128_t&>(chunk.rows[strip * G::kChunkRows + row][vector]));
+      if constexpr (kFloats) {
+        WriteFloats(packed[move], chunk, strip, move % kMovesPerStrip * 8);
+      } else {
+        WritePairs(packed[move], chunk, strip, move % kMovesPerStrip * 16);
+      }
     }
     ArriveForWarp(shared_.chunks.Full(position_++));
+  }
+
+  __device__ __forceinline__ void WritePairs(const uint32_t (&pairs)[4], Chunk& chunk, int strip,
+                                             int top) const {
+    const int row = top + Lane() / 16 * 8 + Lane() % 8;
+    const int vector = Swizzle(Lane(), warp_ % 4 * 2 + Lane() / 8 % 2);
+    cute::SM90_U16x8_STSM_T::copy(
+        pairs[0], pairs[1], pairs[2], pairs[3],
+        reinterpret_cast<cute::uint128_t&>(chunk.rows[strip * Shape::kRows + row][vector]));
+  }
+
+  // The swizzle spreads a store's four rows of eight columns over all banks.
+  __device__ __forceinline__ void WriteFloats(const uint32_t (&floats)[4], Chunk& chunk, int strip,
+                                              int top) const {
+    const int box = 2 * strip + warp_ % 4 / 2;
+    const int row = Lane() % 4 * 2, column = warp_ % 2 * 16 + Lane() / 4;
+    int first = (row * 8 + Swizzle(row, column / 4)) * 4 + column % 4;
+    asm volatile("" : "+r"(first));  // Otherwise all four indices stay in registers, and spill.
+    auto* words = reinterpret_cast<uint32_t*>(chunk.rows[box * Shape::kRows + top]);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      // The next row has the next vector's swizzle, and 8 columns on lies two vectors on.
+      words[(first ^ i * 4) + i % 2 * 32] = floats[i];
+    }
   }
 
   Shared& shared_;

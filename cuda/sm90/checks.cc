@@ -41,6 +41,12 @@ Status CheckUpHalf(const Groups& groups, int64_t size, const void* up) {
   return CheckOperands(groups, {up});
 }
 
+Status CheckUpdate(const Groups& groups, const Update& update) {
+  if (!update.rows) return Status::Ok();
+  TE_RETURN_IF_ERROR(CheckLength(update.rank, "LoRA's rank"));
+  return CheckOperands(groups, {update.rows, update.matrices.gate, update.matrices.up});
+}
+
 Status CheckTokens(const RowSlots& row_slots) {
   return row_slots.tokens > 0 ? Status::Ok() : Needs("at least one token");
 }
@@ -57,6 +63,7 @@ Status CheckStage(const Problem& p, std::initializer_list<const void*> buffers) 
   TE_RETURN_IF_ERROR(Check16Bits(p.type));
   TE_RETURN_IF_ERROR(CheckLength(p.hidden_size, "H"));
   TE_RETURN_IF_ERROR(CheckLength(p.expert_size, "F"));
+  TE_RETURN_IF_ERROR(CheckUpdate(p.groups, p.update));
   return CheckOperands(p.groups, buffers);
 }
 
@@ -104,9 +111,16 @@ Status Check(const ExpertsDownGrad& p) {
   return CheckStage(p, {p.dy, p.wo, p.pre, p.dpre, p.weighted_act});
 }
 
-Status Check(const ExpertsInputGrad& p) {
+Status Check(const Fp8ExpertsDownGrad& p) {
+  TE_RETURN_IF_ERROR(CheckLength(p.down_grad.hidden_size, "H", kFp8Alignment));
+  TE_RETURN_IF_ERROR(CheckOperands(p.down_grad.groups, {p.dpre_values}));
+  return Check(p.down_grad);
+}
+
+Status Check(const ExpertsProduct& p) {
   TE_RETURN_IF_ERROR(Check(p.product));
-  return CheckUpHalf(p.product.groups, p.product.k, p.up);
+  TE_RETURN_IF_ERROR(CheckUpdate(p.product.groups, p.update));
+  return p.up ? CheckUpHalf(p.product.groups, p.product.k, p.up) : Status::Ok();
 }
 
 Status Check(const ExpertsWeightGrad& p) {

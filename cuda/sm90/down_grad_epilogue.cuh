@@ -9,6 +9,30 @@
 
 namespace te_jax::sm90 {
 
+__device__ __forceinline__ float WeightOfRow(const ExpertsDownGrad& problem, const Share& share,
+                                             int row) {
+  if (!problem.weights || row >= share.rows.size) return 1;
+  return problem.weights[problem.row_slots.Slot(share.rows.begin + row)];
+}
+
+// On one vector of a row, turns the pre-activations `gate` and `up` into their gradients, and the
+// activations' gradient `g` into the weighted activations. Returns its term of the weight's
+// gradient.
+template <typename Function>
+__device__ __forceinline__ float TakeGradient(const ActivationParameters& parameters, float weight,
+                                              Floats& g, Floats& gate, Floats& up) {
+  float dot = 0;
+#pragma unroll
+  for (int i = 0; i < kVectorSize; ++i) {
+    const Activated a = Function::Apply(gate[i], up[i], parameters);
+    dot += g[i] * a.value;
+    gate[i] = weight * g[i] * a.by_gate;
+    up[i] = weight * g[i] * a.by_up;
+    g[i] = weight * a.value;
+  }
+  return dot;
+}
+
 // Takes the activation's gradient on a share of up to 128 rows and 256 columns. A warp has every
 // fourth row, and a lane one vector of it. The pre-activations come from memory, so the warp asks
 // L2 for them a chunk ahead and loads them a row ahead.
@@ -45,7 +69,7 @@ struct DownGradEpilogue : ActivationEpilogue<DownGradEpilogue<T>, ExpertsDownGra
     load(warp);
 #pragma unroll 1
     for (int row = warp + kWarps; row < G::kChunkRows; row += kWarps) prefetch(row);
-    const float weights = Weight(share, warp + kWarps * Lane());
+    const float weights = WeightOfRow(problem, share, warp + kWarps * Lane());
     for (int top = 0; top < share.rows.size; top += G::kChunkRows) {
       receiver.Acquire();
 #pragma unroll 1
@@ -55,15 +79,8 @@ struct DownGradEpilogue : ActivationEpilogue<DownGradEpilogue<T>, ExpertsDownGra
         Floats gate = Widen<T>(next[0]), up = Widen<T>(next[kHalves - 1]);
         load(row + kWarps);
         prefetch(row + G::kChunkRows);
-        float dot = 0;
-#pragma unroll
-        for (int i = 0; i < kVectorSize; ++i) {
-          const Activated a = Function::Apply(gate[i], up[i], problem.activation.parameters);
-          dot += g[i] * a.value;
-          gate[i] = weight * g[i] * a.by_gate;
-          up[i] = weight * g[i] * a.by_up;
-          g[i] = weight * a.value;
-        }
+        const float dot =
+            TakeGradient<Function>(problem.activation.parameters, weight, g, gate, up);
         // The row has been read, so its first 128 bytes are free to hold the lanes' terms.
         __syncwarp();
         reinterpret_cast<float*>(receiver.Strip(0))[(row - top) * kWarpSize + Lane()] =
@@ -83,11 +100,6 @@ struct DownGradEpilogue : ActivationEpilogue<DownGradEpilogue<T>, ExpertsDownGra
   }
 
  private:
-  __device__ float Weight(const Share& share, int row) const {
-    if (!problem.weights || row >= share.rows.size) return 1;
-    return problem.weights[problem.row_slots.Slot(share.rows.begin + row)];
-  }
-
   // Four lanes add up the terms of one row of the chunk, two to each part. Summing once a chunk
   // spares every row a chain of shuffles, each of which would queue behind wgmma's reads.
   __device__ void StoreDots(const Share& share, int top, int chunk_row, const Vector* terms) const {

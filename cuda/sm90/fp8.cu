@@ -1,3 +1,4 @@
+#include "cuda/sm90/fp8_down_grad_epilogue.cuh"
 #include "cuda/sm90/fp8_up_epilogue.cuh"
 #include "cuda/sm90/math_fp8.cuh"
 #include "cuda/sm90/products.h"
@@ -46,6 +47,19 @@ Status Launch(const Fp8ExpertsUp& problem, const Launcher& launcher) {
     using T = decltype(element);
     return LaunchFp8<T>(p.x, wi, Fp8UpEpilogue<T>{p, strips, problem.act_scales}, p.groups,
                         problem.scales, pairs, strips, UnusedRows::kSkip, launcher);
+  });
+}
+
+Status Launch(const Fp8ExpertsDownGrad& problem, const Launcher& launcher) {
+  const ExpertsDownGrad& p = problem.down_grad;
+  const int64_t pairs = p.hidden_size / 2;
+  ColumnLoader<Matrices<Major::K>> wo;
+  TE_RETURN_IF_ERROR(wo.Init(p.wo, p.groups.count, pairs, p.expert_size));
+  return WithElementType(p.type, [&](auto element) {
+    using T = decltype(element);
+    const Fp8DownGradEpilogue<T> epilogue{p, problem.dpre_values, problem.dpre_scales};
+    return LaunchFp8<T>(p.dy, wo, epilogue, p.groups, problem.scales, pairs,
+                        Strips::Adjacent(p.expert_size), UnusedRows::kSkip, launcher);
   });
 }
 

@@ -17,6 +17,8 @@ struct Fp8Accumulators : Geometry<Divided::kRows> {
 
   float sums[kStrips * kPerStrip];
 
+  __device__ explicit Fp8Accumulators(Chunk* chunk_slots) : chunk_slots_(chunk_slots) {}
+
   // As in Accumulators.
   template <typename Visit>
   __device__ __forceinline__ void ForEachColumn(const Share&, int /*warp*/, Visit visit) {
@@ -53,7 +55,6 @@ struct Fp8Accumulators : Geometry<Divided::kRows> {
                                        uint32_t& position) const {
     if (chunks == 0) return;
     shared.chunks.WaitEmpty(position + chunks - 1);  // Slots are emptied in order.
-    constexpr int kWarpsPerChunk = kChunkRows / kWarpRows;
     if (const int chunk = warp / kWarpsPerChunk; chunk < chunks) {
       Write<T>(shared.ChunkAt(position + chunk), warp % kWarpsPerChunk * kWarpRows);
     }
@@ -62,7 +63,24 @@ struct Fp8Accumulators : Geometry<Divided::kRows> {
     position += chunks;
   }
 
+  // For an epilogue that is sent no chunks: rounds the warp's rows to T, and leaves them in the
+  // chunk slots, where `StagedVector` gives a lane its vector of each. No other warp touches them.
+  template <typename T>
+  __device__ __forceinline__ void Stage(int warp) const {
+    __syncwarp();
+    Write<T>(chunk_slots_[warp / kWarpsPerChunk], warp % kWarpsPerChunk * kWarpRows);
+    __syncwarp();
+  }
+
+  __device__ __forceinline__ Vector StagedVector(int warp, int own_row) const {
+    const int row = warp % kWarpsPerChunk * kWarpRows + own_row;
+    return chunk_slots_[warp / kWarpsPerChunk]
+        .rows[Lane() / 8 * kChunkRows + row][Swizzle(row, Lane() % 8)];
+  }
+
  private:
+  static constexpr int kWarpsPerChunk = kChunkRows / kWarpRows;
+
   template <typename T>
   __device__ __forceinline__ void Write(Chunk& chunk, int top) const {
     const int row = top + Lane() % kWarpRows;
@@ -76,6 +94,8 @@ struct Fp8Accumulators : Geometry<Divided::kRows> {
                                     Pack<T>(s[6], s[7]), reinterpret_cast<cute::uint128_t&>(to));
     }
   }
+
+  Chunk* const chunk_slots_;
 };
 
 }  // namespace te_jax::sm90

@@ -18,8 +18,15 @@
 // and two warpgroups of math warps. pipeline.cuh has the rings that join them.
 namespace te_jax::sm90 {
 
+// For a product that cannot have the Sequels of sequels.cuh.
+struct NoSequels {
+  static constexpr int32_t steps = 0;
+  __device__ static bool Load(const Share&, const Strips&, int, Block*, Barrier&) { return false; }
+};
+
 // A product is one choice of each policy in policies.cuh, and is the kernel's only parameter.
-template <typename Math_, typename Schedule_, typename Rows_, typename Columns_, typename Epilogue_>
+template <typename Math_, typename Schedule_, typename Rows_, typename Columns_, typename Epilogue_,
+          typename Sequels_ = NoSequels>
 struct Product {
   using Math = Math_;
   using Schedule = Schedule_;
@@ -51,6 +58,7 @@ struct Product {
   Schedule schedule;
   Strips strips;
   WorkList* work;
+  Sequels_ sequels;
 };
 
 template <typename P>
@@ -61,7 +69,8 @@ __device__ __forceinline__ void RunTmaLoader(const P& product, typename P::Share
   uint32_t position = 0;
   ForEachTile<typename P::Math>(shared, [&](const Share& share) {
     int bytes = 0;
-    if constexpr (!P::Columns::kGathers) bytes += P::Columns::template Bytes<P::kDivided>(share);
+    if constexpr (!P::Columns::kGathers)
+      bytes += P::Columns::template Bytes<P::kDivided>(share, product.strips);
     if constexpr (!P::Rows::kGathers) bytes += P::Rows::Bytes(share);
 
     const int steps = share.Blocks();
@@ -73,8 +82,8 @@ __device__ __forceinline__ void RunTmaLoader(const P& product, typename P::Share
       // A lane that fell two laps behind the elected one would wait for ever.
       __syncwarp();
       Barrier& full = shared.stages.Full(position);
-      if (elected) {
-        Block* blocks = shared.StageAt(position).blocks;
+      Block* blocks = shared.StageAt(position).blocks;
+      if (elected && !product.sequels.Load(share, product.strips, step, blocks, full)) {
         full.arrive_and_expect_tx(bytes);
         if constexpr (!P::Columns::kGathers) {
           product.columns.template Load<P::kDivided>(share, product.strips, step, blocks, full);
@@ -101,6 +110,8 @@ __device__ __forceinline__ void RunGatherLoader(const P& product, typename P::Sh
     if (share.Blocks() == 0) return;
     if constexpr (P::Rows::kGathers) {
       product.rows.Gather(share, share.rows.begin, warp, fill);
+#pragma unroll 1
+      for (int step = 0; step < product.sequels.steps; ++step) fill([](Block*) {});
     } else {
       product.columns.Gather(share, product.strips.Begin(share.tile.column, G::FirstStrip(share)),
                              warp, fill);

@@ -12,13 +12,13 @@ namespace te_jax::sm90 {
 
 // The math warps for bf16 and fp16. They compute the transpose of the result. That puts the ragged
 // axis on wgmma's N, which takes any multiple of 8, so a group wastes at most 15 rows where tiles
-// of 128 would waste up to 127.
-template <typename T, Divided kDivided_>
+// of 128 would waste up to 127. The result reaches the epilogue as Out.
+template <typename T, Divided kDivided_, typename Out = T>
 struct Math16Bit {
   static constexpr Divided kDivided = kDivided_;
   using G = Geometry<kDivided>;
   using Sums = Accumulators<kDivided>;
-  using Sender = ChunkSender<T, kDivided>;
+  using Sender = ChunkSender<Out, kDivided>;
   using Shared = typename Sender::Shared;
   static constexpr bool kScaled = false;
   static constexpr int kRowStep = 16;
@@ -41,9 +41,7 @@ struct Math16Bit {
           });
       FenceRegisters(accumulators.sums);
       sender.Flush();
-      if (product.epilogue.Finish(share, warp, accumulators)) {
-        sender.Send(accumulators, G::Chunks(share));
-      }
+      if (product.epilogue.Finish(share, warp, accumulators)) sender.Send(accumulators, share);
     });
     sender.Flush();
   }

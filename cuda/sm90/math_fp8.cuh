@@ -40,7 +40,7 @@ struct MathFp8 {
   template <typename P>
   __device__ __forceinline__ static void Run(const P& product, Shared& shared, int warp) {
     Cursor at{shared, Operand<Major::K>(shared.stage_slots->blocks)};
-    Sums accumulators;
+    Sums accumulators(shared.chunk_slots);
     uint32_t chunk_position = 0;
     int unsent_chunks = 0;
     // A tile is sent once the next has its first products under way.

@@ -5,6 +5,7 @@
 #include <cutlass/arch/barrier.h>
 
 #include <cstdint>
+#include <cute/arch/cluster_sm90.hpp>
 
 #include "cuda/common/warp.cuh"
 #include "cuda/schedule/schedule.h"
@@ -64,6 +65,10 @@ struct Ring {
   __device__ Barrier& Empty(uint32_t position) { return empty[Index(position)]; }
   __device__ void WaitFull(uint32_t position) { Wait(Full(position), Lap(position)); }
   __device__ void WaitEmpty(uint32_t position) { Wait(Empty(position), Lap(position) ^ 1); }
+  // The vote shows ptxas that the lanes stay together, without which it uses no uniform registers.
+  __device__ void WaitEmptyAsOne(uint32_t position) {
+    while (!__all_sync(kAllLanes, Empty(position).try_wait(Lap(position) ^ 1))) continue;
+  }
   __device__ bool IsEmpty(uint32_t position) {
     return __all_sync(kAllLanes, Empty(position).test_wait(Lap(position) ^ 1));
   }
@@ -98,6 +103,22 @@ struct Stage {
 struct alignas(1024) Chunk {
   Vector rows[128][kSwizzleBytes / sizeof(Vector)];
 };
+
+// How a chunk holds elements of type Out: in boxes of 128 bytes by kRows rows, side by side. Floats
+// take twice as many chunks as 16-bit elements do.
+template <Divided kDivided, typename Out>
+struct ChunkShape {
+  static constexpr int kBoxColumns = kSwizzleBytes / sizeof(Out);
+  static constexpr int kBoxes = Geometry<kDivided>::kStrips * kBlockSize / kBoxColumns;
+  static constexpr int kRows = sizeof(Chunk) / kSwizzleBytes / kBoxes;
+  static constexpr int kChunks = Geometry<kDivided>::kMaxHeight / kRows;
+};
+
+// Starts bringing a multiple of 16 bytes into L2. All lanes pass the same.
+__device__ __forceinline__ void PrefetchIntoL2(const void* data, uint32_t bytes) {
+  if (!cute::elect_one_sync()) return;
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(data), "r"(bytes));
+}
 
 // Called by each math warp. Both blocks' loaders write into a stage, so both must hear.
 __device__ __forceinline__ void ReleaseInCluster(const Barrier& empty) {
@@ -138,12 +159,17 @@ __device__ __forceinline__ void ArriveAfterCopies(const Barrier& barrier) {
 template <typename Math>
 class ChunkReceiver {
  public:
-  using G = Geometry<Math::kDivided>;
+  static constexpr Divided kDivided = Math::kDivided;
+  using G = Geometry<kDivided>;
 
   __device__ explicit ChunkReceiver(typename Math::Shared& shared) : shared_(shared) {}
 
   __device__ void Acquire() { shared_.chunks.WaitFull(position_); }
   __device__ void Release() { ArriveForWarp(shared_.chunks.Empty(position_++)); }
+
+  // `Release` in two steps, between which the next chunk is acquired.
+  __device__ void Keep() { ++position_; }
+  __device__ void ReleasePrevious() { ArriveForWarp(shared_.chunks.Empty(position_ - 1)); }
 
   __device__ Vector* Strip(int strip) const {
     return shared_.ChunkAt(position_).rows[strip * G::kChunkRows];

@@ -69,7 +69,7 @@ using TmaRowLoader =
 template <typename L, typename M>
 using TmaColumnLoader =
     std::void_t<decltype(Given<L>().Prefetch()),
-                Is<decltype(L::template Bytes<M::kDivided>(Given<Share>())), int>,
+                Is<decltype(L::template Bytes<M::kDivided>(Given<Share>(), Given<Strips>())), int>,
                 decltype(Given<L>().template Load<M::kDivided>(
                     Given<Share>(), Given<Strips>(), 0, Mutable<Block*>(), Mutable<Barrier>()))>;
 

@@ -27,7 +27,8 @@ Status Check(const Fp8GroupedGemm& problem);
 Status Check(const ExpertsUp& problem);
 Status Check(const Fp8ExpertsUp& problem);
 Status Check(const ExpertsDownGrad& problem);
-Status Check(const ExpertsInputGrad& problem);
+Status Check(const Fp8ExpertsDownGrad& problem);
+Status Check(const ExpertsProduct& problem);
 Status Check(const ExpertsWeightGrad& problem);
 
 // Both checks must have passed.
@@ -37,7 +38,8 @@ Status Launch(const Fp8GroupedGemm& problem, const Launcher& launcher);
 Status Launch(const ExpertsUp& problem, const Launcher& launcher);
 Status Launch(const Fp8ExpertsUp& problem, const Launcher& launcher);
 Status Launch(const ExpertsDownGrad& problem, const Launcher& launcher);
-Status Launch(const ExpertsInputGrad& problem, const Launcher& launcher);
+Status Launch(const Fp8ExpertsDownGrad& problem, const Launcher& launcher);
+Status Launch(const ExpertsProduct& problem, const Launcher& launcher);
 Status Launch(const ExpertsWeightGrad& problem, const Launcher& launcher);
 
 }  // namespace te_jax::sm90

@@ -13,11 +13,13 @@ inline Strips StripsOf(const ExpertsUp& problem) {
 }
 
 // Lists the work of ragged rows times each group's matrix, and launches it. The product's loaders
-// and epilogue are set up already. `depth` is the reduction's length in 16-bit elements.
+// and epilogue are set up already. `depth` is the length of its own reduction in 16-bit elements.
 template <typename P>
 Status LaunchRaggedRows(P& product, const Groups& groups, int64_t depth, const Strips& strips,
                         UnusedRows unused, const Launcher& launcher) {
   product.strips = strips;
+  if (product.sequels.steps)
+    depth = RoundUp<int64_t>(depth, kBlockSize) + product.sequels.steps * kBlockSize;
   product.schedule = ProductSchedule::For(depth, strips.Tiles(), P::Math::kRowStep);
 
   product.work = static_cast<WorkList*>(launcher.scratch);

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/copy_sm90_tma.hpp>
+#include <type_traits>
 
 #include "cc/base/constant.h"
 #include "cc/base/gemm.h"
@@ -11,8 +12,11 @@
 
 namespace te_jax::sm90 {
 
-// Writes the product as it is. 16-bit results go through shared memory and leave by TMA;
-// fp32 results and partial tiles leave straight from the registers.
+// Writes the product as it is. Results of type T go through shared memory and leave by TMA. Partial
+// tiles, and the fp32 results of all but weight gradients, leave straight from the registers.
+//
+// TMA itself adds a weight gradient to an earlier fp32 result, in L2. Each element gets one term,
+// so the bits never vary.
 //
 // A weight gradient may have two results. Its strips are then gated, and each half of a tile goes
 // to a result of its own.
@@ -20,6 +24,7 @@ template <typename T, bool kWeightGrad, int kResults = 1>
 struct StoreEpilogue {
   static_assert(kResults == 1 || (kWeightGrad && kResults == 2));
   static constexpr int kWidth = kTileSize / kResults;  // A tile's columns in each result.
+  static constexpr bool kFloats = std::is_same_v<T, float>;
 
   // Each result as overlapping windows of a chunk's rows; window r ends just before row r. A store
   // that starts inside a window is cut at its end, and so spares the next tile's rows.
@@ -27,15 +32,16 @@ struct StoreEpilogue {
   void* out[kResults];
   int32_t group_rows;  // 0 if the groups share one matrix.
   int32_t columns;     // Of each result.
-  bool fp32;
-  bool accumulate;   // Weight gradients only.
-  float* partials;   // Weight gradients only.
-  const void* bias;  // Products only: [G, columns] of the result's type, or null.
+  bool fp32;           // Products only.
+  bool accumulate;     // Weight gradients only.
+  float* partials;     // Weight gradients only.
+  const void* bias;    // Products only: [G, columns] of the result's type, or null.
 
   template <Divided kDivided>
   Status Init(const GroupedGemm& problem) {
     out[0] = problem.out;
     bias = problem.bias;
+    fp32 = problem.out_type == DType::kF32;
     return InitResults<kDivided>(problem, problem.groups.rows);
   }
 
@@ -57,7 +63,7 @@ struct StoreEpilogue {
                  [](float& sum, float& element) { element = sum; });
       return false;
     }
-    if (!fp32) {
+    if (!FromRegisters()) {
       AddOperands<T>(share, warp, accumulators);
       return true;
     }
@@ -75,28 +81,45 @@ struct StoreEpilogue {
     if (share.Blocks() == 0) {
       constexpr int kThreads = kWarps * kWarpSize;
       const int thread = warp * kWarpSize + Lane();
-      return fp32 ? WriteZeros<float, G, kThreads>(share, thread)
-                  : WriteZeros<T, G, kThreads>(share, thread);
+      return FromRegisters() ? WriteZeros<float, G, kThreads>(share, thread)
+                             : WriteZeros<T, G, kThreads>(share, thread);
     }
-    if (fp32 || (kWeightGrad && share.tile.partial != kNoPartial)) return;
+    if (FromRegisters() || (kWeightGrad && share.tile.partial != kNoPartial)) return;
+    if (kFloats && accumulate) PrefetchEarlierResult<G, kWarps>(share, warp);
 
+    using Shape = ChunkShape<Receiver::kDivided, T>;
     int end = FirstRow(share);
-    for (int left = share.rows.size; left > 0; left -= G::kChunkRows) {
-      const int rows = Min(left, G::kChunkRows);
+    for (int left = share.rows.size; left > 0; left -= Shape::kRows) {
+      const int rows = Min(left, Shape::kRows);
       end += rows;
       receiver.Acquire();
-      if (cute::elect_one_sync()) {
+      const bool elected = cute::elect_one_sync();
+      if (elected) {
         cute::tma_store_fence();
-        for (int strip = warp; strip < G::kStrips; strip += kWarps) {
-          const int in_tile = (G::FirstStrip(share) + strip) * kBlockSize,
-                    result = ResultOf(in_tile);
-          const int column = Origin(share, result) + in_tile;
-          if (column >= columns) break;
-          cute::SM90_TMA_STORE_3D::copy(&windows[result], receiver.Strip(strip), column,
-                                        G::kChunkRows - rows, end);
+        for (int box = warp; box < Shape::kBoxes; box += kWarps) {
+          const int in_tile = G::FirstStrip(share) * kBlockSize + box * Shape::kBoxColumns;
+          const int result = ResultOf(in_tile), column = Origin(share, result) + in_tile;
+          if (column >= columns) continue;
+          const Vector* from =
+              receiver.Strip(0) + box * Shape::kRows * kSwizzleBytes / sizeof(Vector);
+          const int top = Shape::kRows - rows;
+          if (kFloats && accumulate) {
+            cute::SM90_TMA_REDUCE_ADD_3D::copy(&windows[result], from, column, top, end);
+          } else {
+            cute::SM90_TMA_STORE_3D::copy(&windows[result], from, column, top, end);
+          }
         }
         cute::tma_store_arrive();
-        cute::tma_store_wait<0>();
+        // The math warps wait for floats to leave, so each chunk starts before the last is done.
+        cute::tma_store_wait<kFloats ? 1 : 0>();
+      }
+      if constexpr (kFloats) {
+        if (left < share.rows.size) receiver.ReleasePrevious();
+        if (left > Shape::kRows) {
+          receiver.Keep();
+          continue;
+        }
+        if (elected) cute::tma_store_wait<0>();
       }
       receiver.Release();
     }
@@ -106,16 +129,34 @@ struct StoreEpilogue {
   template <Divided kDivided, typename Problem>
   Status InitResults(const Problem& problem, int64_t rows) {
     columns = problem.n;
-    fp32 = problem.out_type == DType::kF32;
-
-    if (fp32) return Status::Ok();
-    constexpr int kRows = Geometry<kDivided>::kChunkRows;
+    if (FromRegisters()) return Status::Ok();
+    constexpr int kRows = ChunkShape<kDivided, T>::kRows;
     for (int result = 0; result < kResults; ++result) {
       const T* before_start = static_cast<T*>(out[result]) - kRows * problem.n;
-      TE_RETURN_IF_ERROR(EncodeTensorMap({before_start, rows + 1, kRows, columns, columns}, kRows,
-                                         &windows[result]));
+      TE_RETURN_IF_ERROR(
+          EncodeTensorMap({before_start, rows + 1, kRows, columns, columns, columns, kFloats},
+                          kRows, &windows[result]));
     }
     return Status::Ok();
+  }
+
+  TE_HOST_DEVICE bool FromRegisters() const { return !kWeightGrad && fp32; }
+
+  // Asked for while the tile is multiplied, it is in L2 when the additions come.
+  template <typename G, int kWarps>
+  __device__ void PrefetchEarlierResult(const Share& share, int warp) const {
+    constexpr int kColumns = G::kStrips * kBlockSize / kResults;
+#pragma unroll
+    for (int result = 0; result < kResults; ++result) {
+      const int first = G::FirstStrip(share) * kBlockSize + result * kWidth;
+      const int count = Min(kColumns, ColumnsLeft(share, result) - first);
+      if (count <= 0) return;
+#pragma unroll 1
+      for (int row = warp; row < share.rows.size; row += kWarps) {
+        PrefetchIntoL2(Corner<T>(share, result) + int64_t{row} * columns + first,
+                       count * sizeof(T));
+      }
+    }
   }
 
   __device__ int FirstRow(const Share& share) const {
@@ -166,7 +207,7 @@ struct StoreEpilogue {
   template <typename Out, typename A>
   __device__ __forceinline__ void AddOperands(const Share& share, int warp, A& accumulators) const {
     if constexpr (kWeightGrad) {
-      if (!accumulate) return;
+      if (kFloats || !accumulate) return;
       ForEachSum(share, warp, accumulators, Corner<Out>(share, ResultOfWarp(warp)), columns,
                  [](float& sum, const Out& element) { sum += float(element); });
     } else if (bias) {

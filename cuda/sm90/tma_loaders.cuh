@@ -107,14 +107,20 @@ struct ReducedRows : TensorMap {
   }
 };
 
-// The operand that gives the result's columns. Each block loads two of the tile's four strips.
+// The operand that gives the result's columns. Each block loads two of the tile's four strips, but
+// none that lies past the result: TMA takes longer to fill a block with zeros than to load one.
 template <typename Source>
 struct ColumnLoader : Source {
   static constexpr bool kGathers = false;
 
   template <Divided kDivided>
-  __device__ static int Bytes(const Share&) {
-    return Geometry<kDivided>::kStrips * sizeof(Block);
+  __device__ static int Bytes(const Share& share, const Strips& strips) {
+    using G = Geometry<kDivided>;
+    int count = 0;
+#pragma unroll
+    for (int i = 0; i < G::kStrips; ++i)
+      count += strips.Exists(share.tile.column, G::FirstStrip(share) + i);
+    return count * sizeof(Block);
   }
 
   template <Divided kDivided>
@@ -124,6 +130,7 @@ struct ColumnLoader : Source {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int strip = 2 * share.rank + i;
+      if (!strips.Exists(share.tile.column, strip)) break;
       Source::template LoadBlock<kMulticast>(share, strips.Begin(share.tile.column, strip), step,
                                              to + (kMulticast ? strip : i), full);
     }
@@ -172,35 +179,6 @@ struct RowLoader : TensorMap {
                                   step * kBlockSize, share.rows.begin + row, 0);
     }
   }
-};
-
-// Two operands, one after the other along the reduction. Each has a descriptor of its own, so the
-// last step of each ends in zeros and not in the other's elements.
-template <typename Loader>
-struct Chained : Loader {
-  Loader second;
-  int32_t first_steps;
-
-  __device__ void Prefetch() const {
-    Loader::Prefetch();
-    second.Prefetch();
-  }
-
-  __device__ void Load(const Share& share, int step, Block* to, Barrier& full) const {
-    At(step).Load(share, OwnStep(step), to, full);
-  }
-
-  template <Divided kDivided>
-  __device__ void Load(const Share& share, const Strips& strips, int step, Block* to,
-                       Barrier& full) const {
-    At(step).template Load<kDivided>(share, strips, OwnStep(step), to, full);
-  }
-
- private:
-  __device__ const Loader& At(int step) const {
-    return step < first_steps ? static_cast<const Loader&>(*this) : second;
-  }
-  __device__ int OwnStep(int step) const { return step < first_steps ? step : step - first_steps; }
 };
 
 }  // namespace te_jax::sm90

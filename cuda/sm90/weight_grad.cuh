@@ -23,13 +23,17 @@ Status LaunchWeightGrad(const GroupedWeightGrad& problem, const Rows& rows, cons
   float* partials = static_cast<float*>(launcher.scratch) +
                     GroupedGemmScratchBytes(problem.groups.count) / sizeof(float);
   TE_RETURN_IF_ERROR(ListWeightGradWork(problem, schedule, may_use_pieces, work, launcher.stream));
-  TE_RETURN_IF_ERROR(WithElementType(problem.in_type, [&](auto element) {
-    using T = decltype(element);
-    Product<Math16Bit<T, kDivided>, WeightGradSchedule, Rows, Columns,
-            StoreEpilogue<T, true, kResults>>
+  const auto multiply = [&](auto element, auto result) {
+    using Out = decltype(result);
+    Product<Math16Bit<decltype(element), kDivided, Out>, WeightGradSchedule, Rows, Columns,
+            StoreEpilogue<Out, true, kResults>>
         product{rows, columns, {}, {}, schedule, strips, work};
     TE_RETURN_IF_ERROR(product.epilogue.template Init<kDivided>(problem, out_up, partials));
     return LaunchProduct(product, launcher);
+  };
+  TE_RETURN_IF_ERROR(WithElementType(problem.in_type, [&](auto element) {
+    return problem.out_type == DType::kF32 ? multiply(element, float{})
+                                           : multiply(element, element);
   }));
   if (!may_use_pieces) return Status::Ok();
   return AddPartials(problem, out_up, strips, schedule, work, partials, launcher.stream);

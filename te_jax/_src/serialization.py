@@ -21,7 +21,9 @@ from te_jax._src.ep.layout import Itinerary, Layout
 from te_jax._src.experts.lora import LoRA
 from te_jax._src.experts.params import ExpertParams
 from te_jax._src.formats.quantized import QuantizedWeights
+from te_jax._src.formats.transposed import Transposed
 from te_jax._src.layer.params import MoEParams
+from te_jax._src.layer.preparation import PreparedWeights
 from te_jax._src.layer.stats import MoEStats, RoutingRecord
 from te_jax._src.permute.plan import Plan
 from te_jax._src.router.api import Routing
@@ -33,9 +35,11 @@ _NAMES = {
     MoEParams: "te_jax.MoEParams",
     MoEStats: "te_jax.MoEStats",
     Plan: "te_jax.Plan",
+    PreparedWeights: "te_jax.PreparedWeights",
     QuantizedWeights: "te_jax.QuantizedWeights",
     Routing: "te_jax.Routing",
     RoutingRecord: "te_jax.RoutingRecord",
+    Transposed: "te_jax.Transposed",
 }
 
 

@@ -28,12 +28,12 @@ SIGMOID = te.RouterConfig(top_k=2, score="sigmoid", scale=2.5, num_groups=2, top
 SQRT_SOFTPLUS = te.RouterConfig(top_k=2, score="sqrtsoftplus")
 
 
-def layer(x, router_weights, wi, wo, *, router=SOFTMAX, **options):
+def layer(x, router_weights, wi, wo, *, router=SOFTMAX, lora=None, **options):
     config = te.MoEConfig(
         num_experts=EXPERTS, hidden_size=WIDTH, expert_size=WIDTH, router=router, **options
     )
     params = te.MoEParams(router=router_weights, experts=te.ExpertParams(wi=wi, wo=wo))
-    y, stats = te.moe(x, params, config)
+    y, stats = te.moe(x, params, config, lora=lora)
     return y, stats.balance_loss, stats.z_loss
 
 
@@ -56,6 +56,11 @@ def four_bit(x, router_weights, wi, wo):
     wi, wo = te.quantize(wi, format="mxfp4"), te.quantize(wo, format="int4")
     with te.config.batch_invariant(True):
         return layer(x, router_weights, wi, wo)
+
+
+def with_lora(x, router_weights, wi, wo):
+    lora = te.LoRA(wi[..., :4], wi[:, :4], wo[..., :4], wo[:, :4], alpha=2.0)
+    return layer(x, router_weights, wi, wo, lora=lora)
 
 
 def full_precision(x, w):
@@ -113,6 +118,7 @@ PROGRAMS = [
     Program("fp8", functools.partial(layer, quantization="fp8"), _LAYER, "bfloat16"),
     Program("few_tokens", few_tokens, _LAYER, "bfloat16"),
     Program("four_bit", four_bit, _LAYER, "bfloat16"),
+    Program("lora", with_lora, _LAYER, "bfloat16"),
     Program("full_precision", full_precision, [(TOKENS, 8), (EXPERTS, 8, 16)], "float32"),
     Program("exchange", exchange, [(TOKENS, 8), (TOKENS, EXPERTS)], "float32"),
 ]

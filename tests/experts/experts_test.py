@@ -152,8 +152,8 @@ def test_passes_over_windows_of_the_rows_add_up_to_the_whole(backend):
         y, grads = None, Gradients()
         for start in starts:
             batch = Batch(x, weights, plan.window(start, 250), None)
-            y, preactivation = batch.forward(spec, params, keep=True, into=y)
-            grads = batch.backward(spec, params, preactivation, dy, into=grads)
+            y, kept = batch.forward(spec, params, None, keep=True, into=y)
+            grads = batch.backward(spec, params, None, kept, dy, into=grads)
         return [y, grads.x, grads.weights, te.ExpertParams(*jax.tree.leaves(grads.params))]
 
     expected = list(oracle.experts(*operands).values())

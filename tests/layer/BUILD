@@ -20,14 +20,15 @@ pytest_tests(
     name = "layer",
     srcs = glob(["*_test.py"]),
     all_versions = [
-        "batching_test.py",
         "gradients_test.py",
         "selection_test.py",
+        "totals_test.py",
     ],
     data = ["expected.npz"],
     deps = [
         ":cases",
         "//benchmarks:moe_layer_lib",
+        "//tests/ep:support",
         "//third_party/pypi:optax",
     ],
 )

@@ -13,6 +13,7 @@ from te_jax._src.core.call import Call
 from te_jax._src.experts.activations import BUILT_IN, activate
 from te_jax._src.experts.passes import Batch
 from te_jax._src.experts.prepared import prepare
+from te_jax._src.experts.prepared import rounded as with_rounded_weights
 from te_jax._src.experts.spec import ExpertsSpec
 from te_jax._src.formats.fp8 import quantize_rows
 from te_jax._src.formats.recipes import RECIPES
@@ -150,12 +151,13 @@ def test_tokens_may_come_quantised(backend):
     def both_ways(x, params):
         call = Call.here("test")
         spec = ExpertsSpec(activation=te.SwiGLU(), call=call, recipe=RECIPES["fp8"])
-        params, plan = prepare(params, x.dtype, spec), te.permute(x, jnp.asarray(ids), 5)[2]
+        params = with_rounded_weights(prepare(params, x.dtype, spec), spec, for_backward=False)
+        plan = te.permute(x, jnp.asarray(ids), 5)[2]
         batches = (
             Batch(0 * x, weights, plan, quantize_rows(x, call=call)),
             Batch(x, weights, plan, None),
         )
-        return [batch.forward(spec, params, keep=True)[0] for batch in batches]
+        return [batch.forward(spec, params, None, keep=True)[0] for batch in batches]
 
     np.testing.assert_array_equal(*both_ways(x, params))
 
@@ -199,7 +201,8 @@ def test_explain(expert_size, dtype, gated, capability, reason):
     (up,) = (call for call in calls if call.step == "experts_up_fp8")
     assert up.reason.startswith(reason)
     assert all(call.graph_safe and not call.refused for call in calls)
-    assert sum(call.step == "grouped_gemm_fp8" for call in calls) == 3
+    assert sum(call.step == "grouped_gemm_fp8" for call in calls) == 2
+    assert sum(call.step == "experts_down_grad_fp8" for call in calls) == 1
 
 
 def test_bad_arguments():

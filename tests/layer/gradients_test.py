@@ -55,6 +55,25 @@ def test_float32_parameters_gradients_are_summed_across_devices_in_float32(paral
     assert "f32" not in gathers and ("bf16" in gathers) == bool(parallel and parallel.fsdp_axes)
 
 
+@each("quantization", plain=None, fp8="fp8")
+@each("activation", built_in="swiglu", callers=lambda h: h[:, ::2])
+@each("parallel", alone=None, fsdp=te.ExpertParallel(fsdp_axes="data", capacity_factor=None))
+def test_float32_parameters_gradients_keep_bits_that_bfloat16_lacks(
+    parallel, activation, quantization, backend
+):
+    config = dataclasses.replace(
+        PLAIN, activation=activation, quantization=quantization, use_expert_bias=True
+    )
+    gradient = jax.jit(jax.grad(functools.partial(total, config=config, parallel=parallel)))
+    device = jnp.zeros(()).devices()
+    mesh = jax.make_mesh((1, 1), ("data", "ep"), (AxisType.Auto,) * 2, devices=list(device))
+    with jax.set_mesh(parallel and mesh):
+        sums = gradient(random_params(config), normal(64, 16, dtype="bfloat16")).experts
+    for leaf in map(np.asarray, jax.tree.leaves(sums)):
+        terms = leaf[leaf != 0]
+        assert np.mean(terms != np.float32(terms.astype(jnp.bfloat16))) > 0.5
+
+
 def cpus(count):
     return jax.devices("cpu")[:count]
 

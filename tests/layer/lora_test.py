@@ -10,10 +10,12 @@ import pytest
 from jax.sharding import AxisType
 
 import te_jax as te
+from tests.layer.cases import backend_fixture, each, normal, random_params
 from tests.support import assert_close
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
+backend = backend_fixture("cpu", "v2")
 KEY = jax.random.key(0)
 CONFIG = te.MoEConfig(
     num_experts=4, hidden_size=32, expert_size=16, router=te.RouterConfig(top_k=2)
@@ -23,9 +25,9 @@ X = np.random.default_rng(0).standard_normal((16, 32), np.float32)
 moe = jax.jit(te.moe, static_argnames=("config", "parallel"))
 
 
-def trained(config):
+def trained(config, rank=4):
     rng = np.random.default_rng(1)
-    lora = te.init_lora(KEY, config, rank=4, alpha=6)
+    lora = te.init_lora(KEY, config, rank=rank, alpha=6)
     return jax.tree.map(lambda leaf: rng.standard_normal(leaf.shape, np.float32) / 5, lora)
 
 
@@ -100,12 +102,38 @@ def test_frozen_weights_are_neither_copied_nor_differentiated(parallel):
         assert lowered.compile().memory_analysis().temp_size_in_bytes < 2 * 1024 * 1024
 
 
-def test_explain_says_that_it_is_not_fused(cuda_library):
-    params, lora = te.init_moe(KEY, CONFIG), te.init_lora(KEY, CONFIG)
+def test_explain_says_that_it_is_fused_but_slower_than_merged(cuda_library):
+    params, lora = te.init_moe(KEY, CONFIG), te.init_lora(KEY, CONFIG, rank=3)
     step = jax.grad(lambda lora, x: te.moe(x, params, CONFIG, lora=lora)[0].astype(float).sum())
     calls = te.explain(step, lora, X.astype(jnp.bfloat16), platform="cuda").calls
-    assert {call.kernel for call in calls} == {None, "wgmma"}
+    assert {call.kernel for call in calls if call.step.startswith("experts_")} == {"fused"}
+    assert "gather_rows" not in [call.step for call in calls]
     assert any("call merge_lora" in call.reason for call in calls)
+
+
+@pytest.mark.memcheck
+@each(
+    "rank, options",
+    joined=(16, {"use_expert_bias": True}),
+    separate_gate=(3, {"separate_gate": True, "weight_input": True}),
+    two_steps=(72, {"activation": "gelu"}),
+)
+def test_values_and_gradients_are_those_of_the_merged_weights(rank, options, backend):
+    config = dataclasses.replace(CONFIG, hidden_size=264, expert_size=136, **options)
+    x, dy = normal(2, 330, 264, dtype="bfloat16")
+    params, lora = random_params(config), trained(config, rank)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def results(merges, x, params, lora):
+        def layer(x, lora):
+            if merges:
+                return te.moe(x, te.merge_lora(params, lora), config)[0]
+            return te.moe(x, params, config, lora=lora)[0]
+
+        y, pull_back = jax.vjp(layer, x, lora)
+        return y, pull_back(dy)
+
+    assert_close(results(False, x, params, lora), results(True, x, params, lora), tolerance=0.02)
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])

@@ -41,6 +41,8 @@ class Draw:
     wrap: str
     modes: list
     has_lora: bool = False
+    is_prepared: bool = False
+    has_totals: bool = False
 
 
 def draw(seed, on_gpu):
@@ -194,13 +196,32 @@ def with_gradients(layer, dy, *primals):
     return {"y": y, "stats": stats, "dx": dx, "dparams": dparams, "dgain": dgain}
 
 
-def in_parts(x, params, config, mask, parallel, lora):
+def with_sums(layer_of, dy, *primals):
+    """`with_gradients`, from two microbatches that each give half."""
+
+    def loss(primals, totals, share):
+        y, stats = layer_of(totals[1][0])(*primals)
+        terms = jnp.sum(y * dy, dtype=jnp.float32), stats.balance_loss, stats.z_loss
+        return share * sum(terms), {"y": y, "stats": stats}
+
+    (_, results), sums = te.accumulate_gradients(
+        loss, primals, np.float32([0.5, 0.5]), has_aux=True
+    )
+    dx, dparams, dgain = jax.tree.map(lambda total, like: total.astype(like.dtype), sums, primals)
+    return jax.tree.map(lambda leaf: leaf[0], results) | {
+        "dx": dx,
+        "dparams": dparams,
+        "dgain": dgain,
+    }
+
+
+def in_parts(x, params, config, mask, totals, **options):
     x = x if mask is None else jnp.where(mask[..., None], x, 0)
     wide = jax.tree.map(lambda array: array.astype(jnp.float32), (x, params))
     with jax.default_matmul_precision("highest"), jax.numpy_rank_promotion("allow"):
         logits = plain_layer.logits_of(*wide)
     routing = te.route(logits, config.router, selection_bias=params.selection_bias, mask=mask)
-    options = {
+    options |= {
         name: getattr(config, name) for name in ("activation", "weight_input", "quantization")
     }
     y = te.experts(
@@ -208,26 +229,33 @@ def in_parts(x, params, config, mask, parallel, lora):
         routing.expert_ids,
         routing.weights,
         params.experts,
-        parallel=parallel,
-        lora=lora,
+        totals=totals and totals.experts,
         **options,
     )
     return y, te.MoEStats(routing.balance_loss, routing.z_loss, routing.counts, jnp.int32(0))
 
 
 def run(case, devices, x, params, gain, mask, ids, dy, transform=with_gradients):
-    def layer(x, params, gain):
+    def layer(totals, x, params, gain):
         config, given = with_activation(case, gain), mask if case.masked else None
         params, lora = params
+        ready = te.prepare(params, config, x.dtype) if case.is_prepared else None
+        options = {"parallel": case.parallel, "lora": lora, "prepared": ready, "totals": totals}
         if case.entry == "parts":
-            return in_parts(x, params, config, given, case.parallel, lora)
+            return in_parts(x, params, config, given, **options)
         replayed = ids if case.entry == "replay" else None
-        options = {"mask": given, "parallel": case.parallel, "expert_ids": replayed}
         seen = seen_by_router(case, x) if config.needs_router_input else None
-        return te.moe(x, params, config, router_input=seen, lora=lora, **options)
+        return te.moe(
+            x, params, config, mask=given, expert_ids=replayed, router_input=seen, **options
+        )
+
+    def layer_of(totals):
+        return wrapped(case.wrap, functools.partial(layer, totals))
 
     def step(dy, *primals):
-        return transform(wrapped(case.wrap, layer), dy, *primals)
+        if case.has_totals:
+            return with_sums(layer_of, dy, *primals)
+        return transform(layer_of(None), dy, *primals)
 
     with contextlib.ExitStack() as stack:
         if case.axis_types:
@@ -293,7 +321,9 @@ def check(seed, platform):
     case = with_further_axes(case, seed) if seed % 4 == 3 else case
     if seed % 3 == 1 and case.entry != "parts":
         case = with_further_options(case, seed)
-    case = dataclasses.replace(case, has_lora=seed % 5 == 3)
+    case = dataclasses.replace(
+        case, has_lora=seed % 5 == 3, is_prepared=seed % 7 < 3, has_totals=seed % 9 < 3
+    )
     print(case)
     arrays = inputs(case, seed)
     actual = run(case, devices, *arrays)

@@ -18,6 +18,7 @@ pytest_tests(
     deps = [
         ":cases",
         "//te_jax:flax",
+        "//third_party/pypi:flatbuffers",
         "//third_party/pypi:orbax_checkpoint",
     ],
 )

@@ -52,6 +52,24 @@ Status DecodeHalves(Buffer first, Buffer up, const Activation& activation, int64
   return check(up, 1);
 }
 
+// All but the matrices.
+Status DecodeThin(Buffer thin, ffi::DataType type, const Groups& groups, Update* update) {
+  TE_RETURN_IF_ERROR(CheckBuffer(thin, "LoRA's rows", type, {groups.rows, kAnySize}));
+  update->rows = Data(thin);
+  update->rank = Dim(thin, 1);
+  return Status::Ok();
+}
+
+// The update of a product with `n` columns, whose matrices are [E, K, N] unless `is_transposed`.
+Status DecodeUpdate(Buffer thin, Buffer factor, ffi::DataType type, const Groups& groups, int64_t n,
+                    bool is_transposed, Update* update) {
+  if (!IsPresent(thin)) return Status::Ok();
+  TE_RETURN_IF_ERROR(DecodeThin(thin, type, groups, update));
+  const int64_t rows = is_transposed ? n : update->rank, columns = is_transposed ? update->rank : n;
+  update->matrices = Halves::Ungated(Data(factor), columns);
+  return CheckBuffer(factor, "LoRA's factor", type, {groups.count, rows, columns});
+}
+
 // What follows the product in an up stage. `type` is that of the biases and the pre-activations.
 Status DecodeUpEpilogue(Buffer bi, Buffer bi_up, Buffer input_weights, Buffer act, Buffer pre,
                         ffi::DataType type, ExpertsUp* up) {
@@ -70,12 +88,38 @@ Status DecodeUpEpilogue(Buffer bi, Buffer bi_up, Buffer input_weights, Buffer ac
                        {up->row_slots.tokens, up->row_slots.top_k});
 }
 
+// The tokens that a stage on sorted rows has. Its slots serve only to find the `weights`.
+Status DecodeSortedTokens(const Sorted& sorted, Buffer weights, Groups* groups,
+                          RowSlots* row_slots) {
+  TE_RETURN_IF_ERROR(CheckOptional(weights, "weights", ffi::F32, {kAnySize, sorted.top_k}));
+  return sorted.Decode(IsPresent(weights) ? Dim(weights, 0) : 1, groups, row_slots);
+}
+
+// What follows the product in a down gradient.
+Status DecodeDownGradEpilogue(Buffer pre, Buffer weights, Buffer dpre, Buffer weighted_act,
+                              Buffer parts, ExpertsDownGrad* problem) {
+  TE_RETURN_IF_ERROR(DecodeDType(weighted_act, "the activations", &problem->type));
+  const ffi::DataType type = weighted_act.element_type();
+  const int64_t rows = problem->groups.rows, width = WidthOf(*problem);
+  const int64_t num_parts = CeilDiv<int64_t>(problem->expert_size, kColumnsPerPart);
+  TE_RETURN_IF_ERROR(CheckBuffer(pre, "the pre-activations", type, {rows, width}));
+  TE_RETURN_IF_ERROR(CheckBuffer(dpre, "their gradient", type, {rows, width}));
+  TE_RETURN_IF_ERROR(CheckBuffer(parts, "the partial sums", ffi::F32, {num_parts, rows}));
+  problem->pre = Data(pre);
+  problem->weights = Data<float>(weights);
+  problem->dpre = Data(dpre);
+  problem->weighted_act = Data(weighted_act);
+  problem->dweight_parts = Data<float>(parts);
+  return CheckOptional(weights, "weights", ffi::F32,
+                       {problem->row_slots.tokens, problem->row_slots.top_k});
+}
+
 }  // namespace
 
 Status DecodeUp(ExpertsUp* problem, Buffer x, Buffer wi, Buffer wi_up, Buffer bi, Buffer bi_up,
-                Buffer sizes, Buffer slots, Buffer input_weights, Result act, Result pre,
-                std::string_view activation, float alpha, float limit, float up_bias,
-                int32_t top_k) {
+                Buffer sizes, Buffer slots, Buffer input_weights, Buffer thin, Buffer factor,
+                Buffer factor_up, Result act, Result pre, std::string_view activation, float alpha,
+                float limit, float up_bias, int32_t top_k) {
   const Sorted sorted{sizes, slots, top_k};
   TE_RETURN_IF_ERROR(Activation::Find(activation, {alpha, limit, up_bias}, &problem->activation));
   TE_RETURN_IF_ERROR(DecodeSizes(x, *act, sorted, problem));
@@ -88,6 +132,15 @@ Status DecodeUp(ExpertsUp* problem, Buffer x, Buffer wi, Buffer wi_up, Buffer bi
   };
   TE_RETURN_IF_ERROR(DecodeHalves(wi, wi_up, problem->activation, size, check, &problem->wi));
   problem->x = Data(x);
+  if (Update* update = &problem->update; IsPresent(thin)) {
+    TE_RETURN_IF_ERROR(DecodeThin(thin, x.element_type(), problem->groups, update));
+    const auto check_factor = [&](Buffer matrices, int halves) {
+      return CheckBuffer(matrices, "LoRA's factor", x.element_type(),
+                         {sorted.experts(), update->rank, halves * size});
+    };
+    TE_RETURN_IF_ERROR(DecodeHalves(factor, factor_up, problem->activation, size, check_factor,
+                                    &update->matrices));
+  }
   return DecodeUpEpilogue(bi, bi_up, input_weights, *act, *pre, x.element_type(), problem);
 }
 
@@ -100,10 +153,7 @@ Status DecodeFp8Up(Fp8ExpertsUp* problem, Buffer rows, Buffer row_scales, Buffer
   const Sorted sorted{sizes, slots, top_k};
   TE_RETURN_IF_ERROR(Activation::Find(activation, {alpha, limit, up_bias}, &up.activation));
   TE_RETURN_IF_ERROR(DecodeSizes(rows, *act, sorted, &up));
-  // The rows are sorted already, so the slots serve only to find the weights.
-  TE_RETURN_IF_ERROR(CheckOptional(input_weights, "weights", ffi::F32, {kAnySize, top_k}));
-  const int64_t tokens = IsPresent(input_weights) ? Dim(input_weights, 0) : 1;
-  TE_RETURN_IF_ERROR(sorted.Decode(tokens, &up.groups, &up.row_slots));
+  TE_RETURN_IF_ERROR(DecodeSortedTokens(sorted, input_weights, &up.groups, &up.row_slots));
   TE_RETURN_IF_ERROR(DecodeDType(*pre, "the pre-activations", &up.type));
   TE_RETURN_IF_ERROR(gemm::CheckFp8Rows(rows, row_scales, sorted.rows(), up.hidden_size));
   const int64_t size = up.expert_size, blocks = Fp8Blocks(size), steps = Fp8Blocks(up.hidden_size);
@@ -126,42 +176,83 @@ Status DecodeFp8Up(Fp8ExpertsUp* problem, Buffer rows, Buffer row_scales, Buffer
   return DecodeUpEpilogue(bi, bi_up, input_weights, *act, *pre, pre->element_type(), &up);
 }
 
+Status DecodeDown(ExpertsProduct* problem, Buffer act, Buffer wo, Buffer bo, Buffer sizes,
+                  Buffer thin, Buffer factor, Result out) {
+  GroupedGemm& product = problem->product;
+  TE_RETURN_IF_ERROR(gemm::DecodeTypes(act, wo, *out, &product.in_type, &product.out_type));
+  TE_RETURN_IF_ERROR(CheckShape(wo, "wo", {kAnySize, kAnySize, kAnySize}));
+  const int64_t experts = Dim(wo, 0);
+  product.k = Dim(wo, 1);
+  product.n = Dim(wo, 2);
+  TE_RETURN_IF_ERROR(CheckShape(act, "the activations", {kAnySize, product.k}));
+  TE_RETURN_IF_ERROR(CheckShape(*out, "the result", {Dim(act, 0), product.n}));
+  TE_RETURN_IF_ERROR(CheckOptional(bo, "bo", out->element_type(), {experts, product.n}));
+  product.lhs = Data(act);
+  product.rhs = Data(wo);
+  product.bias = Data(bo);
+  product.out = Data(*out);
+  TE_RETURN_IF_ERROR(gemm::DecodeGroups(sizes, experts, Dim(act, 0), &product.groups));
+  return DecodeUpdate(thin, factor, act.element_type(), product.groups, product.n,
+                      /*is_transposed=*/false, &problem->update);
+}
+
 Status DecodeDownGrad(ExpertsDownGrad* problem, Buffer dy, Buffer wo, Buffer pre, Buffer sizes,
-                      Buffer slots, Buffer weights, Result dpre, Result weighted_act, Result parts,
-                      std::string_view activation, float alpha, float limit, float up_bias,
-                      int32_t top_k) {
+                      Buffer slots, Buffer weights, Buffer thin, Buffer factor, Result dpre,
+                      Result weighted_act, Result parts, std::string_view activation, float alpha,
+                      float limit, float up_bias, int32_t top_k) {
   const Sorted sorted{sizes, slots, top_k};
   TE_RETURN_IF_ERROR(Activation::Find(activation, {alpha, limit, up_bias}, &problem->activation));
   TE_RETURN_IF_ERROR(DecodeSizes(dy, *weighted_act, sorted, problem));
   TE_RETURN_IF_ERROR(sorted.Decode(Dim(dy, 0), &problem->groups, &problem->row_slots));
-  TE_RETURN_IF_ERROR(DecodeDType(dy, "dy", &problem->type));
-  const ffi::DataType type = dy.element_type();
-  const int64_t size = problem->expert_size, width = WidthOf(*problem);
-  const int64_t num_parts = CeilDiv<int64_t>(size, kColumnsPerPart);
-  TE_RETURN_IF_ERROR(CheckBuffer(wo, "wo", type, {sorted.experts(), size, problem->hidden_size}));
-  TE_RETURN_IF_ERROR(CheckBuffer(pre, "the pre-activations", type, {sorted.rows(), width}));
-  TE_RETURN_IF_ERROR(CheckBuffer(*dpre, "their gradient", type, {sorted.rows(), width}));
-  TE_RETURN_IF_ERROR(CheckOptional(weights, "weights", ffi::F32, {Dim(dy, 0), top_k}));
-  TE_RETURN_IF_ERROR(CheckBuffer(*parts, "the partial sums", ffi::F32, {num_parts, sorted.rows()}));
+  TE_RETURN_IF_ERROR(CheckBuffer(wo, "wo", dy.element_type(),
+                                 {sorted.experts(), problem->expert_size, problem->hidden_size}));
   problem->dy = Data(dy);
   problem->wo = Data(wo);
-  problem->pre = Data(pre);
-  problem->weights = Data<float>(weights);
-  problem->dpre = Data(*dpre);
-  problem->weighted_act = Data(*weighted_act);
-  problem->dweight_parts = Data<float>(*parts);
-  return Status::Ok();
+  TE_RETURN_IF_ERROR(DecodeUpdate(thin, factor, dy.element_type(), problem->groups,
+                                  problem->expert_size, /*is_transposed=*/true, &problem->update));
+  return DecodeDownGradEpilogue(pre, weights, *dpre, *weighted_act, *parts, problem);
 }
 
-Status DecodeInputGrad(ExpertsInputGrad* problem, Buffer dpre, Buffer gate, Buffer up, Buffer sizes,
-                       Result out) {
+Status DecodeFp8DownGrad(Fp8ExpertsDownGrad* problem, Buffer rows, Buffer row_scales, Buffer wo,
+                         Buffer wo_scales, Buffer pre, Buffer sizes, Buffer slots, Buffer weights,
+                         Result dpre, Result weighted_act, Result parts, Result dpre_values,
+                         Result dpre_scales, std::string_view activation, float alpha, float limit,
+                         float up_bias, int32_t top_k) {
+  ExpertsDownGrad& p = problem->down_grad;
+  const Sorted sorted{sizes, slots, top_k};
+  TE_RETURN_IF_ERROR(Activation::Find(activation, {alpha, limit, up_bias}, &p.activation));
+  TE_RETURN_IF_ERROR(CheckShape(rows, "the rows", {kAnySize, kAnySize}));
+  TE_RETURN_IF_ERROR(CheckShape(*weighted_act, "the activations", {sorted.rows(), kAnySize}));
+  p.hidden_size = Dim(rows, 1);
+  p.expert_size = Dim(*weighted_act, 1);
+  TE_RETURN_IF_ERROR(DecodeSortedTokens(sorted, weights, &p.groups, &p.row_slots));
+  TE_RETURN_IF_ERROR(gemm::CheckFp8Rows(rows, row_scales, sorted.rows(), p.hidden_size));
+  const int64_t blocks = Fp8Blocks(p.expert_size), steps = Fp8Blocks(p.hidden_size);
+  const int halves = p.activation.Halves();
+  TE_RETURN_IF_ERROR(
+      CheckBuffer(wo, "wo", ffi::F8E4M3FN, {sorted.experts(), p.expert_size, p.hidden_size}));
+  TE_RETURN_IF_ERROR(
+      CheckBuffer(wo_scales, "wo's scales", ffi::F32, {sorted.experts(), blocks, steps}));
+  TE_RETURN_IF_ERROR(gemm::CheckFp8Rows(*dpre_values, *dpre_scales, sorted.rows(),
+                                        halves * Fp8PaddedPart(p.expert_size, halves)));
+  p.dy = Data(rows);
+  p.wo = Data(wo);
+  problem->scales = {Data<float>(row_scales), Halves::Ungated(Data(wo_scales), blocks * steps)};
+  problem->dpre_values = Data<uint8_t>(*dpre_values);
+  problem->dpre_scales = Data<float>(*dpre_scales);
+  return DecodeDownGradEpilogue(pre, weights, *dpre, *weighted_act, *parts, &p);
+}
+
+Status DecodeInputGrad(ExpertsProduct* problem, Buffer dpre, Buffer gate, Buffer up, Buffer sizes,
+                       Buffer thin, Buffer factor, Result out) {
   GroupedGemm& product = problem->product;
   TE_RETURN_IF_ERROR(gemm::DecodeTypes(dpre, gate, *out, &product.in_type, &product.out_type));
   TE_RETURN_IF_ERROR(CheckShape(gate, "the gate", {kAnySize, kAnySize, kAnySize}));
   const int64_t experts = Dim(gate, 0), hidden_size = Dim(gate, 1), size = Dim(gate, 2);
   TE_RETURN_IF_ERROR(
-      CheckBuffer(up, "the up half", gate.element_type(), {experts, hidden_size, size}));
-  TE_RETURN_IF_ERROR(CheckShape(dpre, "the pre-activations' gradient", {kAnySize, 2 * size}));
+      CheckOptional(up, "the up half", gate.element_type(), {experts, hidden_size, size}));
+  TE_RETURN_IF_ERROR(CheckShape(dpre, "the pre-activations' gradient",
+                                {kAnySize, (IsPresent(up) ? 2 : 1) * size}));
   TE_RETURN_IF_ERROR(CheckShape(*out, "the result", {Dim(dpre, 0), hidden_size}));
   product.lhs = Data(dpre);
   product.rhs = Data(gate);
@@ -170,7 +261,9 @@ Status DecodeInputGrad(ExpertsInputGrad* problem, Buffer dpre, Buffer gate, Buff
   product.n = hidden_size;
   product.transpose_rhs = true;
   problem->up = Data(up);
-  return gemm::DecodeGroups(sizes, experts, Dim(dpre, 0), &product.groups);
+  TE_RETURN_IF_ERROR(gemm::DecodeGroups(sizes, experts, Dim(dpre, 0), &product.groups));
+  return DecodeUpdate(thin, factor, gate.element_type(), product.groups, hidden_size,
+                      /*is_transposed=*/true, &problem->update);
 }
 
 Status DecodeWeightGrad(ExpertsWeightGrad* problem, Buffer lhs, Buffer rhs, Buffer sizes,

@@ -30,8 +30,8 @@ class DecodeTest : public testing::Test {
 
   Status Up(Buffer wi, Buffer wi_up, Buffer bi, Buffer bi_up, const char* activation = "swiglu") {
     up_ = {};
-    return DecodeUp(&up_, Bf16({kT, kH}), wi, wi_up, bi, bi_up, sizes_, slots_, absent_,
-                    Bf16({kR, kF}), absent_, activation, 1, INFINITY, 0, kTopK);
+    return DecodeUp(&up_, Bf16({kT, kH}), wi, wi_up, bi, bi_up, sizes_, slots_, absent_, absent_,
+                    absent_, absent_, Bf16({kR, kF}), absent_, activation, 1, INFINITY, 0, kTopK);
   }
 
   Status WeightGrad(Buffer initial, Buffer initial_up, Buffer out, Buffer out_up) {
@@ -110,12 +110,30 @@ TEST_F(DecodeTest, HalvesThatDoNotMatchAreRefused) {
 
 TEST_F(DecodeTest, TheInputGradientReducesOverOneHalfAtATime) {
   const Buffer gate = Bf16({kE, kH, kF}), up = Bf16({kE, kH, kF}), out = Bf16({kR, kH});
-  ExpertsInputGrad problem{};
-  ASSERT_TRUE(DecodeInputGrad(&problem, Bf16({kR, 2 * kF}), gate, up, sizes_, out).ok());
+  ExpertsProduct problem{};
+  ASSERT_TRUE(
+      DecodeInputGrad(&problem, Bf16({kR, 2 * kF}), gate, up, sizes_, absent_, absent_, out).ok());
   EXPECT_EQ(problem.product.k, kF);
   EXPECT_EQ(problem.product.n, kH);
   EXPECT_EQ(problem.up, Data(up));
-  EXPECT_FALSE(DecodeInputGrad(&problem, Bf16({kR, kF}), gate, up, sizes_, out).ok());
+  EXPECT_FALSE(
+      DecodeInputGrad(&problem, Bf16({kR, kF}), gate, up, sizes_, absent_, absent_, out).ok());
+}
+
+TEST_F(DecodeTest, AnUpdatesFactorLiesAsTheMatricesDo) {
+  const Buffer rows = Bf16({kR, kF}), thin = Bf16({kR, 8}), out = Bf16({kR, kH});
+  const Buffer wide = Bf16({kE, 8, kH}), tall = Bf16({kE, kH, 8});
+  const auto down = [&](Buffer factor) {
+    ExpertsProduct problem{};
+    return DecodeDown(&problem, rows, Bf16({kE, kF, kH}), absent_, sizes_, thin, factor, out).ok();
+  };
+  const auto input_grad = [&](Buffer factor) {
+    ExpertsProduct problem{};
+    return DecodeInputGrad(&problem, rows, Bf16({kE, kH, kF}), absent_, sizes_, thin, factor, out)
+        .ok();
+  };
+  EXPECT_TRUE(down(wide) && input_grad(tall));
+  EXPECT_FALSE(down(tall) || input_grad(wide) || down(absent_));
 }
 
 TEST_F(DecodeTest, TwoWeightGradientsAccumulateTogetherOrNotAtAll) {

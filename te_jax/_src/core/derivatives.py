@@ -1,6 +1,6 @@
 """Clear errors for the derivatives that te_jax does not have, in place of zeros or JAX's own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -68,8 +68,12 @@ _tangent_p = core.Primitive("te_tangent")
 def _watch_jvp(primals: Any, tangents: Any, *, refusal: str | Call) -> tuple[Any, Any]:
     if isinstance(refusal, str):
         raise TypeError(refusal)
-    tangents = [tangent for tangent in tangents if not isinstance(tangent, ad.Zero)]
-    return _ZERO, _tangent_p.bind(*tangents, call=refusal)
+    return _ZERO, zero_tangent_of([t for t in tangents if not isinstance(t, ad.Zero)], refusal)
+
+
+def zero_tangent_of(tangents: Sequence[Any], call: Call) -> Any:
+    """For a JVP rule: the tangent of a float32 zero, which only reverse mode accepts."""
+    return _tangent_p.bind(*tangents, call=call)
 
 
 def _refuse_tangent(*_: Any, call: Call) -> NoReturn:

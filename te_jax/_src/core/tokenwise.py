@@ -22,28 +22,28 @@ _MOST_TOKENS = MAX_ROWS // MAX_TOP_K
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
-def tokenwise(
-    function: Callable[..., jax.Array], settings: Hashable, per_token: Any, shared: Any
-) -> jax.Array:
+def tokenwise(function: Callable[..., Any], settings: Hashable, per_token: Any, shared: Any) -> Any:
     """`function(settings, per_token, shared)`, whose result for a token depends on no other token.
 
     The result and the arrays of the pytree `per_token` have a row for each token. `function` must
-    close over no array.
+    close over no array. It may return a pytree that has the result first, and then the last arrays
+    of `shared`, unchanged.
     """
     arrays, tree = jax.tree.flatten((per_token, shared))
-    traced = jax.make_jaxpr(functools.partial(function, settings))(per_token, shared)
-    return _tokenwise_p.bind(*arrays, jaxpr=traced, source=(function, settings, tree))
+    trace = jax.make_jaxpr(functools.partial(function, settings), return_shape=True)
+    traced, shapes = trace(per_token, shared)
+    results = _tokenwise_p.bind(*arrays, jaxpr=traced, source=(function, settings, tree))
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
-def _evaluate(*arrays: Any, jaxpr: Any, source: Any) -> jax.Array:
-    (result,) = core.jaxpr_as_fun(jaxpr)(*arrays)
-    return result
+def _evaluate(*arrays: Any, jaxpr: Any, source: Any) -> list[jax.Array]:
+    return core.jaxpr_as_fun(jaxpr)(*arrays)
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
     moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
 
-    def function(moved: dict[int, Any]) -> jax.Array:
+    def function(moved: dict[int, Any]) -> list[jax.Array]:
         return _evaluate(*(moved.get(i, x) for i, x in enumerate(primals)), **params)
 
     return jax.jvp(function, [{i: primals[i] for i in moving}], [moving])
@@ -51,35 +51,39 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tupl
 
 def _batch(axis_data: Any, arrays: Any, dims: Any, *, jaxpr: Any, source: Any) -> tuple[Any, Any]:
     if all(dim is None for dim in dims):
-        return _tokenwise_p.bind(*arrays, jaxpr=jaxpr, source=source), None
+        return _tokenwise_p.bind(*arrays, jaxpr=jaxpr, source=source), [None] * len(jaxpr.out_avals)
     function, settings, tree = source
     count, examples = tree.children()[0].num_leaves, axis_data.size
     tokens, *rest = jaxpr.out_avals[0].shape
+    passed = slice(len(arrays) + 1 - len(jaxpr.out_avals), None)
     if (
         any(dim is not None for dim in dims[count:])
         or axis_data.explicit_mesh_axis
         or axis_data.spmd_name
         or (not jax.export.is_symbolic_dim(examples * tokens) and examples * tokens > _MOST_TOKENS)
     ):
-        evaluate = functools.partial(_evaluate, jaxpr=jaxpr, source=source)
+
+        def evaluate(*arrays: Any) -> jax.Array:
+            return _evaluate(*arrays, jaxpr=jaxpr, source=source)[0]
+
         options = {"axis_name": axis_data.name, "spmd_axis_name": axis_data.spmd_name}
-        return jax.vmap(evaluate, tuple(dims), **options)(*arrays), 0
+        result = jax.vmap(evaluate, tuple(dims), **options)(*arrays)
+        # These go round: a batched gradient rule would count their cotangent once for each example.
+        return [result, *arrays[passed]], [0, *dims[passed]]
 
     def merged(array: jax.Array, dim: int | None) -> jax.Array:
         array = jax.lax.broadcast(array, [examples]) if dim is None else jnp.moveaxis(array, dim, 0)
         return array.reshape(examples * tokens, *array.shape[2:])
 
     arrays = [*map(merged, arrays[:count], dims), *arrays[count:]]
-    return tokenwise(function, settings, *tree.unflatten(arrays)).reshape(
-        examples, tokens, *rest
-    ), 0
+    result, *others = jax.tree.leaves(tokenwise(function, settings, *tree.unflatten(arrays)))
+    return [result.reshape(examples, tokens, *rest), *others], [0, *dims[passed]]
 
 
 _tokenwise_p = core.Primitive("te_tokenwise")
+_tokenwise_p.multiple_results = True
 _tokenwise_p.def_impl(_evaluate)
-_tokenwise_p.def_effectful_abstract_eval(
-    lambda *_, jaxpr, source: (*jaxpr.out_avals, jaxpr.effects)
-)
-mlir.register_lowering(_tokenwise_p, mlir.lower_fun(_evaluate, multiple_results=False))
+_tokenwise_p.def_effectful_abstract_eval(lambda *_, jaxpr, source: (jaxpr.out_avals, jaxpr.effects))
+mlir.register_lowering(_tokenwise_p, mlir.lower_fun(_evaluate, multiple_results=True))
 ad.primitive_jvps[_tokenwise_p] = _jvp
 batching.fancy_primitive_batchers[_tokenwise_p] = _batch

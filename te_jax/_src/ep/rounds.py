@@ -23,7 +23,8 @@ from te_jax._src.ep.layout import Layout
 from te_jax._src.experts import primitives as stages
 from te_jax._src.experts.gradient import FEW_TERMS
 from te_jax._src.experts.params import ExpertParams
-from te_jax._src.experts.passes import Batch, Gradients
+from te_jax._src.experts.passes import Batch, Gradients, Kept
+from te_jax._src.experts.prepared import restored
 from te_jax._src.experts.spec import ExpertsSpec
 
 T = TypeVar("T")
@@ -48,41 +49,45 @@ class BatchInRounds(Batch):
     layout: Layout = dataclasses.field(metadata={"static": True})
 
     def forward(
-        self, spec: ExpertsSpec, params: ExpertParams, *, keep: bool, into: Any = None
+        self, spec: ExpertsSpec, params: ExpertParams, lora: Any, *, keep: bool, into: Any = None
     ) -> tuple[jax.Array, Any]:
-        y, preactivation = self._round(0).forward(spec, params, keep=keep, into=into)
+        y, kept = self._round(0).forward(spec, params, lora, keep=keep, into=into)
         # If JAX differentiates the rounds, x's gradient is a total of theirs too.
         x = self._as_total(self.x) if spec.is_composed else self.x
 
         def add_round(number: jax.Array, total: jax.Array) -> jax.Array:
             batch = dataclasses.replace(self._round(number), x=x.astype(y.dtype))
-            return batch.forward(spec, params, keep=False, into=total)[0]
+            return batch.forward(spec, params, lora, keep=False, into=total)[0]
 
-        return self._later_rounds(add_round, self._as_total(y), spec).astype(y.dtype), preactivation
+        return self._later_rounds(add_round, self._as_total(y), spec).astype(y.dtype), kept
 
     def backward(
         self,
         spec: ExpertsSpec,
         params: ExpertParams,
-        preactivation: jax.Array,
+        lora: Any,
+        kept: Kept,
         dy: jax.Array,
         into: Gradients,
         weight_grad: Callable[..., Any] | None = None,
     ) -> Gradients:
         def add_round(number: jax.Array, total: Gradients) -> Gradients:
-            batch = self._round(number)
-            _, preactivation = batch.forward(spec, params, keep=True)
-            return batch.backward(spec, params, preactivation, dy, total, _add_weight_grad)
+            batch, whole = (
+                self._round(number),
+                restored(params, dy.shape[1], kept.preactivation.shape[1]),
+            )
+            _, recomputed = batch.forward(spec, whole, lora, keep=True)
+            return batch.backward(spec, params, lora, recomputed, dy, total, _add_weight_grad)
 
-        dx, dweights, sums = self._round(0).backward(
-            spec, params, preactivation, dy, into, _add_weight_grad
+        dx, dweights, sums, dlora = self._round(0).backward(
+            spec, params, lora, kept, dy, into, _add_weight_grad
         )
         if self.layout.max_rounds > FEW_TERMS:
             sums = dataclasses.replace(sums, wi=_Running.of(sums.wi), wo=_Running.of(sums.wo))
-        first = Gradients(self._as_total(dx), dweights, sums)
-        dx, dweights, sums = self._later_rounds(add_round, first, spec)
+        first = Gradients(self._as_total(dx), dweights, sums, dlora)
+        dx, dweights, sums, dlora = self._later_rounds(add_round, first, spec)
         sums = dataclasses.replace(sums, wi=_Running.end(sums.wi), wo=_Running.end(sums.wo))
-        return Gradients(dx.astype(dy.dtype), dweights, sums)
+        return Gradients(dx.astype(dy.dtype), dweights, sums, dlora)
 
     def _round(self, number: Any) -> Batch:
         capacity = self.layout.capacity

@@ -44,6 +44,12 @@ def _two(parts: Sequence[jax.Array] | None, dtype: Any) -> list[jax.Array]:
     return [or_empty(part, dtype) for part in [*(parts or ()), None, None][:2]]
 
 
+def _update(update: Any, dtype: Any) -> list[jax.Array]:
+    """Its rows, and the two parts of its matrices."""
+    rows, matrices = update or (None, None)
+    return [or_empty(rows, dtype), *_two(matrices, dtype)]
+
+
 def _or_unwanted(results: Types, count: int, dtype: Any) -> list[jax.ShapeDtypeStruct]:
     return [*results, jax.ShapeDtypeStruct((0,), dtype)][:count]
 
@@ -53,7 +59,7 @@ def _scratch(plan: Plan) -> jax.ShapeDtypeStruct:
 
 
 def up(results: Types, operands: Any, activation: BuiltIn, call: Call) -> list[jax.Array]:
-    x, wi, bi, input_weights, plan = operands
+    x, wi, bi, input_weights, plan, update = operands
     outputs = native.ffi_call(
         "te_experts_up", [*_or_unwanted(results, 2, x.dtype), _scratch(plan)]
     )(
@@ -63,6 +69,7 @@ def up(results: Types, operands: Any, activation: BuiltIn, call: Call) -> list[j
         plan.group_sizes,
         plan.row_slots,
         or_empty(input_weights, np.float32),
+        *_update(update, x.dtype),
         **_attributes(plan, call, activation),
     )
     return [blank_if_debugging(output, plan.used) for output in outputs[: len(results)]]
@@ -71,7 +78,7 @@ def up(results: Types, operands: Any, activation: BuiltIn, call: Call) -> list[j
 def up_fp8(
     results: Types, operands: Any, activation: BuiltIn, dtype: Any, call: Call
 ) -> list[jax.Array]:
-    rows, wi, bi, input_weights, plan = operands
+    rows, wi, bi, input_weights, plan, _ = operands
     values = _two([part._values for part in wi], rows.values.dtype)
     scales = _two([part._scales for part in wi], np.float32)
     # Even when they are unwanted, the pre-activations have the dtype that the kernel rounds to.
@@ -90,31 +97,50 @@ def up_fp8(
     return [blank_if_debugging(outputs[i], plan.used, axis) for i, axis in enumerate(row_axes)]
 
 
+def down(results: Types, operands: Any, call: Call) -> list[jax.Array]:
+    activations, wo, bo, plan, update = operands
+    matrices = [wo, or_empty(bo, wo.dtype)]
+    return _product("te_experts_down", results, activations, matrices, plan, update, call)
+
+
 def down_grad(results: Types, operands: Any, activation: BuiltIn, call: Call) -> list[jax.Array]:
-    dy, wo, preactivation, weights, plan = operands
-    count = -(-wo.shape[1] // _COLUMNS_PER_PART)
+    """In FP8 the results go on with the values and scales of the first, quantised."""
+    dy, wo, preactivation, weights, plan, update = operands
+    count = -(-results[1].shape[1] // _COLUMNS_PER_PART)
     parts = jax.ShapeDtypeStruct((count, preactivation.shape[0]), jnp.float32)
-    *rows, partial_dots, _ = native.ffi_call(
-        "te_experts_down_grad", [*results[:2], parts, _scratch(plan)]
+    name = "te_experts_down_grad_fp8" if results[3:] else "te_experts_down_grad"
+    dpre, weighted, partial_dots, *rounded, _ = native.ffi_call(
+        name, [*results[:2], parts, *results[3:], _scratch(plan)]
     )(
-        dy,
-        wo,
+        *jax.tree.leaves((dy, wo)),
         preactivation,
         plan.group_sizes,
         plan.row_slots,
         or_empty(weights, np.float32),
+        *(() if results[3:] else _update(update, dy.dtype)[:2]),
         **_attributes(plan, call, activation),
     )
     # XLA tunes the order of a reduction's terms, but not of these additions.
     dots = functools.reduce(jnp.add, jnp.unstack(partial_dots))
-    return [blank_if_debugging(output, plan.used) for output in (*rows, dots)]
+    outputs, row_axes = (dpre, weighted, dots, *rounded), (0, 0, 0, 0, 1)
+    return [
+        blank_if_debugging(o, plan.used, axis) for o, axis in zip(outputs, row_axes, strict=False)
+    ]
 
 
 def input_grad(results: Types, operands: Any, call: Call) -> list[jax.Array]:
-    dpre, wi, plan = operands
-    rows, _ = native.ffi_call("te_experts_input_grad", [*results, _scratch(plan)])(
-        dpre, *wi, plan.group_sizes, sm_margin=np.int32(call.options.sm_margin)
+    dpre, wi, plan, update = operands
+    return _product(
+        "te_experts_input_grad", results, dpre, _two(wi, dpre.dtype), plan, update, call
     )
+
+
+def _product(
+    name: str, results: Types, lhs: jax.Array, matrices: Any, plan: Plan, update: Any, call: Call
+) -> list[jax.Array]:
+    operands = lhs, *matrices, plan.group_sizes, *_update(update, lhs.dtype)[:2]
+    margin = np.int32(call.options.sm_margin)
+    rows, _ = native.ffi_call(name, [*results, _scratch(plan)])(*operands, sm_margin=margin)
     return [blank_if_debugging(rows, plan.used)]
 
 

@@ -1,4 +1,4 @@
-"""Low-rank updates of the experts' matrices, and the products that apply them."""
+"""Low-rank updates of the experts' matrices."""
 
 import dataclasses
 import math
@@ -7,13 +7,7 @@ from typing import Any
 import jax
 
 from te_jax._src.core import checks
-from te_jax._src.core.call import Call
-from te_jax._src.core.derivatives import with_gradient
-from te_jax._src.core.dtypes import wide_dtype, widen
-from te_jax._src.experts.params import ExpertParams, is_pair, parts_of
-from te_jax._src.experts.prepared import Prepared
-from te_jax._src.experts.spec import ExpertsSpec
-from te_jax._src.gemm import primitives as gemm
+from te_jax._src.experts.params import ExpertParams, is_pair
 
 
 @jax.tree_util.register_dataclass
@@ -77,46 +71,3 @@ def as_lora(lora: Any, params: ExpertParams) -> LoRA:
         wo_b=checked("wo_b", lora.wo_b, rank, hidden),
         alpha=as_alpha(lora.alpha),
     )
-
-
-def with_update(
-    result: jax.Array, rows: jax.Array, name: str, sizes: jax.Array, spec: ExpertsSpec
-) -> jax.Array:
-    """`result`, which is `rows` times the experts' "wi" or "wo", plus what any LoRA adds to it."""
-    if spec.lora is None:
-        return result
-    a, b = (getattr(spec.lora, f"{name}_{side}") for side in "ab")
-    settings = _Settings(spec.call, spec.full_precision)
-    thin = _product(settings, rows, a, sizes)
-    thin = (widen(thin) * (spec.lora.alpha / thin.shape[1])).astype(thin.dtype)
-    terms = [_product(settings, thin, part, sizes) for part in parts_of(b)]
-    return result + jax.lax.concatenate(terms, 1)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Settings:
-    call: Call
-    full_precision: bool
-
-
-def _multiply(settings: _Settings, rows: jax.Array, matrices: Prepared, sizes: Any) -> jax.Array:
-    return gemm.product(rows, matrices.value, sizes, **vars(settings))
-
-
-def _forward(settings: _Settings, rows: jax.Array, matrices: Prepared, sizes: Any) -> Any:
-    saved = rows, dataclasses.replace(matrices, trained=None), sizes
-    return _multiply(settings, rows, matrices, sizes), saved
-
-
-def _backward(settings: _Settings, saved: Any, dy: jax.Array) -> tuple[Any, ...]:
-    """JAX's own rule would round the matrices' gradient to the rows' dtype."""
-    rows, matrices, sizes = saved
-    options: dict[str, Any] = vars(settings) | {"call": settings.call.backward()}
-    drows = gemm.product(dy, matrices.value, sizes, transpose_rhs=True, **options)
-    wide = wide_dtype(rows.dtype)
-    sums = gemm.weight_grad(rows, dy, sizes, num_groups=len(sizes), out_dtype=wide, **options)
-    gradient = sums.astype(wide_dtype(matrices.gradient_dtype))
-    return drows, dataclasses.replace(matrices, value=None, trained=gradient), None
-
-
-_product = with_gradient(_multiply, _forward, _backward)

@@ -25,7 +25,7 @@ class ExpertParams:
     wi: Any
     wo: Any
     bi: Any = None
-    bo: jax.Array | None = None
+    bo: Any = None
 
 
 def is_pair(parameter: Any) -> bool:

@@ -9,16 +9,18 @@ import jax
 import jax.numpy as jnp
 
 from te_jax._src.core.arrays import take
-from te_jax._src.core.dtypes import wide_dtype, widen
+from te_jax._src.core.dtypes import wide_dtype
 from te_jax._src.core.remat import PREACTIVATION_NAME
 from te_jax._src.experts import primitives as stages
 from te_jax._src.experts import quantized
 from te_jax._src.experts.activations import Own, activate, activate_rows
-from te_jax._src.experts.lora import with_update
+from te_jax._src.experts.lora import LoRA
 from te_jax._src.experts.params import ExpertParams
-from te_jax._src.experts.prepared import Prepared, map_prepared
-from te_jax._src.experts.primitives import DownGrad, InputGrad, Up, WeightGrad
+from te_jax._src.experts.prepared import Prepared, map_prepared, transposed_of
+from te_jax._src.experts.primitives import Down, DownGrad, InputGrad, Up, WeightGrad
+from te_jax._src.experts.products import product_in_recipe
 from te_jax._src.experts.spec import ExpertsSpec
+from te_jax._src.experts.updates import Updates, with_update
 from te_jax._src.formats.quantized import QuantizedRows
 from te_jax._src.gemm import primitives as gemm
 from te_jax._src.gemm import quantized as quantized_gemm
@@ -35,12 +37,20 @@ class Gradients(NamedTuple):
     x: Any = None
     weights: Any = None
     params: ExpertParams = ExpertParams(None, None)  # Sums, for `prepared.as_cotangents`
+    lora: Any = None  # Sums, in at least float32
+
+
+class Kept(NamedTuple):
+    """What a forward pass keeps for the backward pass."""
+
+    preactivation: Any  # [R, W]
+    thin: Any = None  # With LoRA, the rows of both products' updates
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Batch:
-    """Tokens with their routing. The methods take the `params` that `prepare` returns.
+    """Tokens with their routing. The methods take `params` and any `lora` prepared and rounded.
 
     Attributes:
       x: [T, H].
@@ -55,22 +65,23 @@ class Batch:
     rounded: QuantizedRows | None
 
     def forward(
-        self, spec: ExpertsSpec, params: ExpertParams, *, keep: bool, into: Any = None
+        self, spec: ExpertsSpec, params: ExpertParams, lora: Any, *, keep: bool, into: Any = None
     ) -> tuple[jax.Array, Any]:
-        """y [T, H], added in place to any `into`, and the pre-activations [R, W] if kept."""
+        """y [T, H], added in place to any `into`, and `Kept` if that is wanted."""
         before, after = self._weights(spec)
         if spec.is_composed:
-            rows, *kept = self._composed(spec, params, before)
+            rows, kept = self._composed(spec, params, lora, before), None
         else:
-            rows, *kept = self._in_stages(spec, _values(params), before, keep)
+            rows, kept = self._in_stages(spec, _values(params), _values(lora), before, keep)
         y = sum_slots(rows, self.plan, after, into, call=spec.call)
-        return y, spec.call.named(kept[0], PREACTIVATION_NAME) if keep else None
+        return y, spec.call.named(kept, PREACTIVATION_NAME) if keep else None
 
     def backward(
         self,
         spec: ExpertsSpec,
         params: ExpertParams,
-        preactivation: jax.Array,
+        lora: Any,
+        kept: Kept,
         dy: jax.Array,
         into: Gradients,
         weight_grad: Callable[..., Any] = stages.weight_grad,
@@ -78,7 +89,6 @@ class Batch:
         """Adds to `into`, unless the passes are composed. `weight_grad` may replace that stage."""
         x, plan, call, values = self.x, self.plan, spec.call, _values(params)
         before, after = self._weights(spec)
-        products: Any = quantized if spec.recipe.weights else stages
 
         def add_to(total: Any, wrt: tuple[Prepared, ...], *factors: Any, gather_lhs: bool) -> Any:
             if wrt[0].gradient_dtype is None:
@@ -87,69 +97,81 @@ class Batch:
             operands = WeightGrad(factors[0], factors[1], total, plan)
             return weight_grad(operands, spec, gather_lhs=gather_lhs, dtype=dtype, parts=len(wrt))
 
-        down = DownGrad(dy, values.wo[0], preactivation, after, plan)
-        dpre, weighted, row_dots = products.down_grad(down, spec)
+        updates, dlora = Updates(_values(lora), plan, spec), None
+        down = DownGrad(dy, values.wo[0], kept.preactivation, after, plan, updates.of_down_grad(dy))
+        if spec.recipe.weights:
+            down, wi = down._replace(wo=transposed_of(params.wo)), transposed_of(params.wi)
+            dpre, weighted, row_dots, drows = quantized.down_and_input_grads(down, wi, spec)
+        else:
+            dpre, weighted, row_dots = stages.down_grad(down, spec)
+            up = InputGrad(dpre, values.wi, plan, updates.of_input_grad(dpre))
+            drows = stages.input_grad(up, spec)
         dwo = add_to(into.params.wo, params.wo, weighted, dy, gather_lhs=False)
-        drows = products.input_grad(InputGrad(dpre, values.wi, plan), spec)
         dx = sum_slots(drows, plan, before, into.x, call=call)
 
         if spec.weight_input:
             dweights = slot_dots(drows, x, plan, call=call)
-            dproduct = (widen(dpre) * plan.of_rows(self.weights)[:, None]).astype(x.dtype)
         else:
-            dweights, dproduct = take(row_dots, plan.slot_rows), dpre
+            dweights = take(row_dots, plan.slot_rows)
             if values.bo is not None:
                 dweights += slot_dots(values.bo[0], dy, _to_experts(plan), call=call)
+        dproduct = plan.weighted(dpre, before)
         dwi = add_to(into.params.wi, params.wi, x, dproduct, gather_lhs=True)
+        if lora is not None:
+            dlora = LoRA(
+                *updates.wi_grads(x, kept.thin[0], plan.weighted(up.update.rows, before), dproduct),
+                *updates.wo_grads(
+                    weighted, plan.weighted(kept.thin[1], after), down.update.rows, dy
+                ),
+                alpha=lora.alpha,
+            )
 
         dbi, dbo = self._bias_grads(spec, params, dpre, dy)
         sums = ExpertParams(dwi, dwo, _add(into.params.bi, dbi), _add(into.params.bo, dbo))
-        return Gradients(dx, _add(into.weights, dweights.astype(self.weights.dtype)), sums)
+        dweights = _add(into.weights, dweights.astype(self.weights.dtype))
+        return Gradients(dx, dweights, sums, _add(into.lora, dlora))
 
     def _weights(self, spec: ExpertsSpec) -> tuple[Any, Any]:
         """The routing weights of the experts' input and of their output, one of which is None."""
         return (self.weights, None) if spec.weight_input else (None, self.weights)
 
     def _in_stages(
-        self, spec: ExpertsSpec, values: Any, input_weights: Any, keep: bool
-    ) -> list[jax.Array]:
-        """The experts' outputs [R, H], and any pre-activations."""
-        x, plan = self.x, self.plan
-        up = Up(x, values.wi, values.bi, input_weights, plan)
-        down = values.wo[0], plan.group_sizes, None, values.bo and values.bo[0]
+        self, spec: ExpertsSpec, values: Any, lora: Any, input_weights: Any, keep: bool
+    ) -> tuple[jax.Array, Kept | None]:
+        """The experts' outputs [R, H], and what is kept."""
+        x, plan, updates = self.x, self.plan, Updates(lora, self.plan, spec)
+        up = Up(x, values.wi, values.bi, input_weights, plan, updates.of_up(x))
+        wo, bo = values.wo[0], values.bo and values.bo[0]
         if not spec.recipe.weights:
             hidden, *kept = stages.up(up, spec, keep_preactivation=keep)
-            return [gemm.product(hidden, *down, **spec.gemm), *kept]
+            down = Down(hidden, wo, bo, plan, updates.of_down(hidden))
+            thin = lora and (up.update.rows, down.update.rows)
+            return stages.down(down, spec), Kept(kept[0], thin) if keep else None
         if self.rounded is None:
             up = up._replace(x=quantized.quantize_rows(x, plan, spec))
         else:
             up = up._replace(x=self.rounded.take(plan.row_tokens))
         rows, *kept = quantized.up(up, spec, dtype=x.dtype, keep_preactivation=keep)
-        return [quantized_gemm.product(rows, *down, call=spec.call, out_dtype=x.dtype), *kept]
+        options = {"call": spec.call, "out_dtype": x.dtype}
+        outputs = quantized_gemm.product(rows, wo, plan.group_sizes, None, bo, **options)
+        return outputs, Kept(kept[0]) if keep else None
 
     def _composed(
-        self, spec: ExpertsSpec, params: ExpertParams, input_weights: Any
-    ) -> list[jax.Array]:
-        """The same from steps that JAX can differentiate."""
-        plan, values = self.plan, map_prepared(Prepared.differentiable, params)
-
-        def product(rows: jax.Array, matrices: Any, bias: jax.Array | None) -> jax.Array:
-            operands = gemm.Operands(rows, matrices, plan.group_sizes, None, bias)
-            if not spec.recipe.weights:
-                return gemm.product(*operands, **spec.gemm)
-            options: dict[str, Any] = {"call": spec.call, "out_dtype": rows.dtype}
-            return quantized_gemm.differentiable_product(operands, spec.recipe, **options)
-
+        self, spec: ExpertsSpec, params: ExpertParams, lora: Any, input_weights: Any
+    ) -> jax.Array:
+        """The outputs from steps that JAX can differentiate."""
+        plan = self.plan
+        product = functools.partial(product_in_recipe, sizes=plan.group_sizes, spec=spec)
         rows = gather_rows(self.x, plan, input_weights, call=spec.call)
-        pre = stages.side_by_side(lambda w, b: product(rows, w, b), values.wi, values.bi)
-        pre = with_update(pre, rows, "wi", plan.group_sizes, spec)
+        pre = stages.side_by_side(functools.partial(product, rows), params.wi, params.bi)
+        pre = with_update(pre, rows, lora, "wi", plan, spec)
         if isinstance(spec.activation, Own):
             hidden = activate_rows(spec.activation, pre, plan.used)
         else:  # Recomputing it saves its 16-bit input in place of float32 terms.
             function = functools.partial(activate, spec.activation)
             hidden = jax.checkpoint(function, prevent_cse=False)(pre)
-        outputs = product(hidden, values.wo[0], values.bo and values.bo[0])
-        return [with_update(outputs, hidden, "wo", plan.group_sizes, spec), pre]
+        outputs = product(hidden, params.wo[0], params.bo and params.bo[0])
+        return with_update(outputs, hidden, lora, "wo", plan, spec)
 
     def _bias_grads(
         self, spec: ExpertsSpec, params: ExpertParams, dpre: jax.Array, dy: jax.Array
@@ -170,7 +192,7 @@ class Batch:
         return dbi, dbo
 
 
-def _values(params: ExpertParams) -> Any:
+def _values(params: Any) -> Any:
     return map_prepared(lambda prepared: prepared.value, params)
 
 

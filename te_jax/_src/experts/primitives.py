@@ -31,6 +31,14 @@ from te_jax._src.permute.primitives import gather_rows, row_dots
 
 FUSED = "fused"
 _FOUR_BIT: dict[str, Any] = {"obstacle": "only the forward pass fuses in 4 bits", "four_bit": True}
+_UPDATED_FOUR_BIT = "LoRA fuses only with 16-bit weights"
+
+
+class Update(NamedTuple):
+    """LoRA's term of a stage's product: each row times its expert's matrix."""
+
+    rows: Any  # [R, r]
+    matrices: Any  # Parts that lie as the product's own do, with r as the length of the reduction
 
 
 class Up(NamedTuple):
@@ -39,20 +47,31 @@ class Up(NamedTuple):
     bi: Any  # Or None
     input_weights: Any  # [T, k] or None
     plan: Any
+    update: Any = None
+
+
+class Down(NamedTuple):
+    activations: Any  # [R, F]
+    wo: Any
+    bo: Any  # Or None
+    plan: Any
+    update: Any = None
 
 
 class DownGrad(NamedTuple):
-    dy: Any  # [T, H]
-    wo: Any  # [E, F, H]
+    dy: Any  # [T, H], or sorted QuantizedRows [R, H]
+    wo: Any  # [E, F, H], or QuantizedWeights of its transpose
     preactivation: Any  # [R, W]
     weights: Any  # [T, k] or None
     plan: Any
+    update: Any = None
 
 
 class InputGrad(NamedTuple):
     dpre: Any  # [R, W]
     wi: Any
     plan: Any
+    update: Any = None
 
 
 class WeightGrad(NamedTuple):
@@ -87,6 +106,19 @@ def _select(
     return select_stage(Problem(**problem), obstacle, target, spec.call)
 
 
+def _updated(
+    result: jax.Array, update: Update | None, plan: Plan, spec: ExpertsSpec, **options: Any
+) -> jax.Array:
+    """For a stage that is not fused: `result` plus the update's term."""
+    if update is None:
+        return result
+    options |= spec.gemm
+    terms = [
+        gemm.product(update.rows, part, plan.group_sizes, **options) for part in update.matrices
+    ]
+    return result + jax.lax.concatenate(terms, 1)
+
+
 def _built_in(spec: ExpertsSpec) -> BuiltIn:
     assert isinstance(spec.activation, BuiltIn)
     return spec.activation
@@ -115,12 +147,14 @@ def _up_results(operands: Up, *, spec: ExpertsSpec, keep_preactivation: bool, ca
 
 
 def _select_up(target: Target, operands: Up, *, spec: ExpertsSpec, **_: Any) -> Choice:
-    x, wi, bi, _weights, plan = operands
+    x, wi, bi, _weights, plan, update = operands
     # The kernel loads the gate and up halves apart, so F must suit it too.
     why_not = (
         kernels.why_not_four_bit_columns if is_four_bit(wi[0]) else kernels.why_not_a_row_length
     )
     obstacle = why_not("F", widths(wi, spec)[0])
+    if update and is_four_bit(wi[0]):
+        obstacle = _UPDATED_FOUR_BIT
     problem = {"k": x.shape[1], "n": wi[0].shape[2], "four_bit": is_four_bit(wi[0])}
     return _select(target, x, plan, spec, obstacle, **problem, has_bias=bool(bi))
 
@@ -137,11 +171,14 @@ def _run_up(
     if choice.kernel == FUSED:
         fused = streaming.up if is_four_bit(operands.wi[0]) else ffi.up
         return fused(results, operands, _built_in(spec), call)
-    x, wi, bi, input_weights, plan = operands
+    x, wi, bi, input_weights, plan, update = operands
+    if update:
+        update = update._replace(rows=plan.weighted(update.rows, input_weights))
     rows = gather_rows(x, plan, input_weights, call=call)
     pre = side_by_side(
         lambda w, b: gemm.product(rows, w, plan.group_sizes, bias=b, **spec.gemm), wi, bi
     )
+    pre = _updated(pre, update, plan, spec)
     return [activate(spec.activation, pre), pre][: len(results)]
 
 
@@ -157,6 +194,44 @@ def drop_unused_preactivation(used: list[bool], eqn: Any) -> tuple[list[bool], A
 
 _up_p = Primitive("te_experts_up", results=_up_results, select=_select_up, run=_run_up)
 versions.register_dce_rule(_up_p, drop_unused_preactivation)
+
+
+# The down product.
+
+
+def down(operands: Down, spec: ExpertsSpec) -> jax.Array:
+    """The experts' outputs [R, H]."""
+    if operands.update is None:
+        return _plain_down(operands, spec)
+    return _down_p(operands, spec=spec, call=spec.call)[0]
+
+
+def _plain_down(operands: Down, spec: ExpertsSpec) -> jax.Array:
+    activations, wo, bo, plan, _ = operands
+    return gemm.product(activations, wo, plan.group_sizes, None, bo, **spec.gemm)
+
+
+def _down_results(operands: Down, **_: Any) -> Types:
+    rows = operands.activations
+    return [jax.ShapeDtypeStruct((rows.shape[0], operands.wo.shape[2]), rows.dtype)]
+
+
+def _select_down(target: Target, operands: Down, *, spec: ExpertsSpec, **_: Any) -> Choice:
+    rows, wo, bo, plan, _update = operands
+    obstacle = _UPDATED_FOUR_BIT if is_four_bit(wo) else None
+    problem = {"k": wo.shape[1], "n": wo.shape[2], "four_bit": is_four_bit(wo)}
+    return _select(target, rows, plan, spec, obstacle, **problem, has_bias=bo is not None)
+
+
+def _run_down(
+    choice: Choice, results: Types, operands: Down, *, spec: ExpertsSpec, call: Call
+) -> Sequence[jax.Array]:
+    if choice.kernel == FUSED:
+        return ffi.down(results, operands, call)
+    return [_updated(_plain_down(operands, spec), operands.update, operands.plan, spec)]
+
+
+_down_p = Primitive("te_experts_down", results=_down_results, select=_select_down, run=_run_down)
 
 
 # The gradient of the down product and the activation.
@@ -206,6 +281,7 @@ def _run_down_grad(
         return ffi.down_grad(results, operands, _built_in(spec), call)
     rows, sizes = gather_rows(operands.dy, operands.plan, call=call), operands.plan.group_sizes
     grad = gemm.product(rows, operands.wo, sizes, transpose_rhs=True, **spec.gemm)
+    grad = _updated(grad, operands.update, operands.plan, spec, transpose_rhs=True)
     return activation_grads(grad, operands, spec)
 
 
@@ -219,14 +295,14 @@ _down_grad_p = Primitive(
 
 def input_grad(operands: InputGrad, spec: ExpertsSpec) -> jax.Array:
     """[R, H]: `dpre` times `wi` transposed."""
-    dpre, wi, plan = operands
-    if len(wi) == 1:
+    dpre, wi, plan, update = operands
+    if len(wi) == 1 and update is None:
         return gemm.product(dpre, wi[0], plan.group_sizes, transpose_rhs=True, **spec.gemm)
     return _input_grad_p(operands, spec=spec, call=spec.call)[0]
 
 
 def _input_grad_results(operands: InputGrad, **_: Any) -> Types:
-    dpre, wi, _plan = operands
+    dpre, wi = operands[:2]
     return [jax.ShapeDtypeStruct((dpre.shape[0], wi[0].shape[1]), dpre.dtype)]
 
 
@@ -244,13 +320,15 @@ def _run_input_grad(
 ) -> Sequence[jax.Array]:
     if choice.kernel == FUSED:
         return ffi.input_grad(results, operands, call)
-    dpre, wi, plan = operands
-    options = {"transpose_rhs": True, "out_dtype": wide_dtype(dpre.dtype), **spec.gemm}
-    gate, up = (
-        gemm.product(half, matrices, plan.group_sizes, **options)
-        for half, matrices in zip(jnp.split(dpre, 2, axis=1), wi, strict=True)
+    dpre, wi, plan, update = operands
+    dtype = wide_dtype(dpre.dtype) if len(wi) == 2 else dpre.dtype
+    options: dict[str, Any] = {"transpose_rhs": True, "out_dtype": dtype}
+    terms = (
+        gemm.product(part, matrices, plan.group_sizes, **options, **spec.gemm)
+        for part, matrices in zip(jnp.split(dpre, len(wi), axis=1), wi, strict=True)
     )
-    return [(gate + up).astype(dpre.dtype)]
+    rows = _updated(functools.reduce(jnp.add, terms), update, plan, spec, **options)
+    return [rows.astype(dpre.dtype)]
 
 
 _input_grad_p = Primitive(
@@ -285,7 +363,9 @@ def _select_weight_grad(
     target: Target, operands: WeightGrad, *, spec: ExpertsSpec, **params: Any
 ) -> Choice:
     _, k, n = _weight_grad_results(operands, **params)[0].shape
-    return _select(target, operands.lhs, operands.plan, spec, k=k, n=n, is_weight_grad=True)
+    choice = _select(target, operands.lhs, operands.plan, spec, k=k, n=n, is_weight_grad=True)
+    remark = "; adds to a total in place" * (operands.initial is not None)
+    return dataclasses.replace(choice, reason=choice.reason + remark)
 
 
 def _run_weight_grad(

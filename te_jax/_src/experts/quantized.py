@@ -14,11 +14,12 @@ from te_jax._src.core.primitive import Primitive
 from te_jax._src.experts import ffi
 from te_jax._src.experts import primitives as stages
 from te_jax._src.experts.activations import BuiltIn, activate
-from te_jax._src.experts.primitives import DownGrad, InputGrad, Up
+from te_jax._src.experts.primitives import DownGrad, Up
 from te_jax._src.experts.spec import ExpertsSpec
-from te_jax._src.formats.blocks import ALIGNMENT, BLOCK, num_blocks
+from te_jax._src.formats.blocks import ALIGNMENT, BLOCK, num_blocks, pad_halves
 from te_jax._src.formats.fp8 import row_types
-from te_jax._src.formats.quantized import QuantizedRows, transposed
+from te_jax._src.formats.quantized import QuantizedRows
+from te_jax._src.formats.transposed import Transposed
 from te_jax._src.gemm import quantized as gemm
 from te_jax._src.gemm.kernels import Problem
 
@@ -35,20 +36,31 @@ def up(operands: Up, spec: ExpertsSpec, *, dtype: Any, keep_preactivation: bool)
     return QuantizedRows(values, scales), *kept
 
 
-def down_grad(operands: DownGrad, spec: ExpertsSpec) -> Sequence[jax.Array]:
+def down_and_input_grads(operands: DownGrad, wi: Transposed, spec: ExpertsSpec) -> list[jax.Array]:
+    """The results of `stages.down_grad`, and then of `stages.input_grad`. `wo` is `Transposed`."""
     dy, plan = operands.dy, operands.plan
-    rows, wo = quantize_rows(dy, plan, spec), transposed(operands.wo)
-    grad = gemm.product(rows, wo, plan.group_sizes, call=spec.call, out_dtype=dy.dtype)
-    return stages.activation_grads(grad, operands, spec)
+    operands = operands._replace(dy=quantize_rows(dy, plan, spec), wo=operands.wo.as_weights())
+    *results, values, scales = _down_grad_p(operands, spec=spec, parts=wi.parts, call=spec.call)
+    options = {"call": spec.call, "out_dtype": dy.dtype}
+    dpre = QuantizedRows(values, scales)
+    return [*results, gemm.product(dpre, wi.as_weights(), plan.group_sizes, **options)]
 
 
-def input_grad(operands: InputGrad, spec: ExpertsSpec) -> jax.Array:
-    dpre, wi, plan = operands
-    options = {"call": spec.call, "out_dtype": dpre.dtype}
-    return gemm.transposed_product(dpre, wi, spec.recipe, plan.group_sizes, **options)
+def _why_not_fused(
+    dtype: np.dtype, width: int, halves_are_apart: bool, spec: ExpertsSpec
+) -> str | None:
+    """The kernels start the pre-activations' blocks afresh with each half."""
+    if dtype.itemsize != 2:
+        return f"x is {dtype}"
+    if halves_are_apart != spec.activation.is_gated and width % (2 * BLOCK):
+        return f"wi was quantised with gated={halves_are_apart}"
+    return None
 
 
-def _results(
+# The up product and the activation.
+
+
+def _up_results(
     operands: Up, *, spec: ExpertsSpec, dtype: np.dtype, keep_preactivation: bool, call: Call
 ) -> Types:
     rows, (size, width) = operands.x.shape[0], stages.widths(operands.wi, spec)
@@ -56,7 +68,7 @@ def _results(
     return [*row_types(rows, size), preactivation][: 2 + keep_preactivation]
 
 
-def _select(
+def _select_up(
     target: Target, operands: Up, *, spec: ExpertsSpec, dtype: np.dtype, call: Call, **_: Any
 ) -> Choice:
     (m, k), first = operands.x.shape, operands.wi[0]
@@ -70,18 +82,13 @@ def _select(
         format=spec.recipe.weights,
         has_bias=operands.bi is not None,
     )
-    halves_are_apart = first.gated or len(operands.wi) == 2
-    obstacle = None
-    if dtype.itemsize != 2:
-        obstacle = f"x is {dtype}"
-    elif size % ALIGNMENT:
+    obstacle = _why_not_fused(dtype, width, first.gated or len(operands.wi) == 2, spec)
+    if size % ALIGNMENT:
         obstacle = f"F is {size}, not a multiple of {ALIGNMENT}"
-    elif halves_are_apart != spec.activation.is_gated and width % (2 * BLOCK):
-        obstacle = f"wi was quantised with gated={first.gated}"
     return stages.select_stage(problem, obstacle, target, call)
 
 
-def _run(
+def _run_up(
     choice: Choice,
     results: Types,
     operands: Up,
@@ -94,7 +101,7 @@ def _run(
     if choice.kernel == stages.FUSED:
         assert isinstance(spec.activation, BuiltIn)
         return ffi.up_fp8(results, operands, spec.activation, dtype, call)
-    rows, wi, bi, input_weights, plan = operands
+    rows, wi, bi, input_weights, plan, _update = operands
     if input_weights is not None:
         rows = rows._replace(scales=rows.scales * plan.of_rows(input_weights))
 
@@ -105,5 +112,49 @@ def _run(
     return [*quantize_rows(activate(spec.activation, pre), None, spec), pre][: len(results)]
 
 
-_up_p = Primitive("te_experts_up_fp8", results=_results, select=_select, run=_run)
+_up_p = Primitive("te_experts_up_fp8", results=_up_results, select=_select_up, run=_run_up)
 versions.register_dce_rule(_up_p, stages.drop_unused_preactivation)
+
+
+# The gradient of the down product and the activation. It also quantises the pre-activations'
+# gradient, in the blocks of a `wi` that has so many `parts`.
+
+
+def _down_grad_results(operands: DownGrad, *, parts: int, **_: Any) -> Types:
+    (rows, width), dtype = operands.preactivation.shape, operands.preactivation.dtype
+    padded = num_blocks(width, gated=True) * BLOCK if parts == 2 else width
+    return [
+        jax.ShapeDtypeStruct((rows, width), dtype),
+        jax.ShapeDtypeStruct((rows, operands.wo.shape[2]), dtype),
+        jax.ShapeDtypeStruct((rows,), np.float32),
+        *row_types(rows, padded),
+    ]
+
+
+def _select_down_grad(
+    target: Target, operands: DownGrad, *, spec: ExpertsSpec, parts: int, call: Call
+) -> Choice:
+    (m, k), (groups, _, n), pre = operands.dy.shape, operands.wo.shape, operands.preactivation
+    problem = Problem(m=m, k=k, n=n, groups=groups, out_dtype=pre.dtype, format=spec.recipe.weights)
+    obstacle = _why_not_fused(pre.dtype, pre.shape[1], parts == 2, spec)
+    return stages.select_stage(problem, obstacle, target, call)
+
+
+def _run_down_grad(
+    choice: Choice, results: Types, operands: DownGrad, *, spec: ExpertsSpec, parts: int, call: Call
+) -> Sequence[jax.Array]:
+    if choice.kernel == stages.FUSED:
+        assert isinstance(spec.activation, BuiltIn)
+        return ffi.down_grad(results, operands, spec.activation, call)
+    options = {"call": call, "out_dtype": operands.preactivation.dtype}
+    grad = gemm.product(operands.dy, operands.wo, operands.plan.group_sizes, **options)
+    dpre, *others = stages.activation_grads(grad, operands, spec)
+    return [dpre, *others, *quantize_rows(pad_halves(dpre, 1) if parts == 2 else dpre, None, spec)]
+
+
+_down_grad_p = Primitive(
+    "te_experts_down_grad_fp8",
+    results=_down_grad_results,
+    select=_select_down_grad,
+    run=_run_down_grad,
+)

@@ -18,12 +18,12 @@ class ExpertsSpec:
     weight_input: bool = False
     recipe: Recipe = Recipe()  # noqa: RUF009
     full_precision: bool = False
-    lora: Any = None  # A `LoRA` of `Prepared` parts, which makes the spec no longer static
+    has_lora: bool = False
 
     @property
     def is_composed(self) -> bool:
         """Whether the passes are separate steps that JAX differentiates, and so never fused."""
-        return isinstance(self.activation, Own) or self.lora is not None
+        return isinstance(self.activation, Own) or (self.has_lora and bool(self.recipe.weights))
 
     @property
     def gemm(self) -> dict[str, Any]:

@@ -34,7 +34,7 @@ def _halves(wi: Sequence[Any], bi: Sequence[Any] | None, dtype: Any) -> list[jax
 
 
 def up(results: Types, operands: Any, activation: BuiltIn, call: Call) -> list[jax.Array]:
-    x, wi, bi, input_weights, plan = operands
+    x, wi, bi, input_weights, plan, _update = operands
     unwanted = jax.ShapeDtypeStruct((0,), x.dtype)
     tiles = row_tiles(plan.group_sizes.shape[0], plan.row_slots.shape[0])
     outputs = native.ffi_call("te_experts_up_four_bit", [*[*results, unwanted][:2], tiles])(

@@ -1,14 +1,14 @@
 """Rounding to block-scaled e4m3. The primitives have no derivatives: gradient rules call them."""
 
 import string
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from te_jax._src.core import native
+from te_jax._src.core import native, versions
 from te_jax._src.core.arrays import blank_if_debugging
 from te_jax._src.core.call import Call
 from te_jax._src.core.choice import Choice, select_native
@@ -23,6 +23,7 @@ from te_jax._src.formats.blocks import (
     unpad_halves,
 )
 from te_jax._src.formats.quantized import E4M3, QuantizedRows, QuantizedWeights
+from te_jax._src.formats.transposed import Transposed
 from te_jax._src.permute.plan import Plan
 
 _LARGEST = 448
@@ -35,7 +36,7 @@ class _Rows(NamedTuple):
 
 
 class _Weights(NamedTuple):
-    w: Any  # [..., K, N]
+    parts: Any  # A tuple of one [..., K, N], or of a gate's and an up projection's
 
 
 def quantize_rows(x: jax.Array, plan: Plan | None = None, *, call: Call) -> QuantizedRows:
@@ -47,8 +48,20 @@ def quantize_weights(w: jax.Array, *, gated: bool = False, call: Call) -> Quanti
     """Quantises [..., K, N]."""
     # Halves of whole blocks need no special care, so their N can be split among devices.
     has_gap = gated and w.shape[-1] % (2 * BLOCK) != 0
-    values, scales = _weights_p(_Weights(w), gated=has_gap, call=call)
+    layouts = {"forward": True, "transposed": False}
+    values, scales = _weights_p(_Weights((w,)), gated=has_gap, call=call, **layouts)
     return QuantizedWeights(values, scales, w.shape[-2], gated)
+
+
+def quantize_in_both_layouts(
+    parts: Sequence[jax.Array], *, gated: bool, call: Call
+) -> tuple[tuple[QuantizedWeights, ...], Transposed]:
+    """`quantize_weights` of each part, and all of them transposed, from one pass over them."""
+    layouts = {"forward": True, "transposed": True}
+    *forward, values, scales = _weights_p(_Weights(tuple(parts)), gated=gated, call=call, **layouts)
+    pairs = zip(forward[::2], forward[1::2], strict=True)
+    k = parts[0].shape[-2]
+    return tuple(QuantizedWeights(*pair, k, gated) for pair in pairs), Transposed(values, scales)
 
 
 def row_types(m: int, k: int) -> Types:
@@ -116,35 +129,82 @@ _rows_p = Primitive(
 )
 
 
-def _weights_results(operands: _Weights, *, gated: bool, call: Call) -> Types:
-    *leading, k, n = operands.w.shape
-    return [
+# The results are each part's values and scales if `forward`, then a `Transposed` if `transposed`.
+
+
+def _weights_results(
+    operands: _Weights, *, gated: bool, forward: bool, transposed: bool, call: Call
+) -> Types:
+    (*leading, k, n), count = operands.parts[0].shape, len(operands.parts)
+    own = [
         jax.ShapeDtypeStruct((*leading, n, k + -k % ALIGNMENT), E4M3),
         jax.ShapeDtypeStruct((*leading, num_blocks(n, gated), num_blocks(k)), np.float32),
     ]
+    parts, size = (2, n // 2) if gated else (count, n)
+    padded = size + -size % Transposed.multiple(parts)
+    joint = [
+        jax.ShapeDtypeStruct((*leading, k, parts, padded), E4M3),
+        jax.ShapeDtypeStruct((*leading, num_blocks(k), parts, num_blocks(size)), np.float32),
+    ]
+    return own * count * forward + joint * transposed
 
 
 def _run_weights(
-    choice: Choice, results: Types, operands: _Weights, *, gated: bool, call: Call
+    choice: Choice,
+    results: Types,
+    operands: _Weights,
+    *,
+    gated: bool,
+    forward: bool,
+    transposed: bool,
+    call: Call,
 ) -> list[jax.Array]:
-    (w,) = operands
+    *leading, k, n = (first := operands.parts[0]).shape
+    if choice.backend != "v2" or not first.size:
+        parts = [_round_weights(w, gated) for w in operands.parts]
+        return jax.tree.leaves((parts * forward, Transposed.of(parts) if transposed else None))
+    stacks = [w.reshape(-1, k, n) for w in operands.parts]
+    # The handler has results for two parts, and then for the transposed layout.
+    places = [*range(2 * len(stacks) * forward), *[4, 5] * transposed]
+    types = [jax.ShapeDtypeStruct((0,), dtype) for dtype in (E4M3, np.float32) * 3]
+    for place, t in zip(places, results, strict=True):
+        types[place] = t.update(shape=(len(stacks[0]), *t.shape[len(leading) :]))
+    up = native.or_empty(stacks[1] if len(stacks) == 2 else None, first.dtype)
+    outputs = native.ffi_call("te_quantize_weights_v2", types)(stacks[0], up, gated=gated)
+    return [outputs[place].reshape(t.shape) for place, t in zip(places, results, strict=True)]
+
+
+def _round_weights(w: jax.Array, gated: bool) -> QuantizedWeights:
     *leading, k, n = w.shape
-    if choice.backend == "v2" and w.size:
-        stack = w.reshape(-1, k, n)
-        types = [t.update(shape=(len(stack), *t.shape[-2:])) for t in results]
-        outputs = native.ffi_call("te_quantize_weights_v2", types)(stack, gated=gated)
-        return [output.reshape(t.shape) for output, t in zip(outputs, results, strict=True)]
-    nb, kb = results[1].shape[-2:]
+    nb, kb = num_blocks(n, gated), num_blocks(k)
     w = pad_halves(w.mT, -2) if gated else pad_to(w.mT, BLOCK, -2)
     values, scales = _round(pad_to(w, BLOCK).reshape(*leading, nb, BLOCK, kb, BLOCK), (-3, -1))
-    values = values.reshape(*leading, nb * BLOCK, kb * BLOCK)[..., : results[0].shape[-1]]
-    return [unpad_halves(values, n, -2) if gated else values[..., :n, :], scales]
+    values = values.reshape(*leading, nb * BLOCK, kb * BLOCK)[..., : k + -k % ALIGNMENT]
+    values = unpad_halves(values, n, -2) if gated else values[..., :n, :]
+    return QuantizedWeights(values, scales, k, gated)
 
 
-def _partition_weights(operands: _Weights, *, gated: bool, call: Call) -> Partitioning:
-    g, k = string.ascii_lowercase[: operands.w.ndim - 2], operands.w.shape[-2]
-    letters = f"{g}k" if gated else f"{g}nk"
-    return partition_blocks(operands, {"w": f"{g}kn"}, f"{g}nk,{g}NK", letters, k)
+def _partition_weights(
+    operands: _Weights, *, gated: bool, forward: bool, transposed: bool, call: Call
+) -> Partitioning:
+    (*leading, k, n), count = operands.parts[0].shape, len(operands.parts)
+    g = string.ascii_lowercase[: len(leading)]
+    letters = f"{g}k" if gated or (transposed and n % BLOCK) else f"{g}nk"
+    results = [f"{g}nk,{g}NK"] * count * forward + [f"{g}k_n,{g}K_N"] * transposed
+    dims = {"parts": ",".join([f"{g}kn"] * count)}
+    return partition_blocks(operands, dims, ",".join(results), letters, k)
+
+
+def _drop_unused_layout(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
+    """Spares the stores where remat, or a call with no gradient, has left a layout unread."""
+    if not any(used):
+        return [False] * len(eqn.invars), None
+    if eqn.params["forward"] and eqn.params["transposed"]:
+        if not any(used[-2:]):
+            eqn = eqn.replace(outvars=eqn.outvars[:-2], params={**eqn.params, "transposed": False})
+        elif not any(used[:-2]):
+            eqn = eqn.replace(outvars=eqn.outvars[-2:], params={**eqn.params, "forward": False})
+    return [True] * len(eqn.invars), eqn
 
 
 _weights_p = Primitive(
@@ -154,3 +214,4 @@ _weights_p = Primitive(
     run=_run_weights,
     partition=_partition_weights,
 )
+versions.register_dce_rule(_weights_p, _drop_unused_layout)

@@ -249,15 +249,7 @@ def ungated(weights: QuantizedWeights) -> QuantizedWeights:
     return dataclasses.replace(weights, _values=pad_halves(weights._values, -2), gated=False)
 
 
-def transposed(*parts: QuantizedWeights) -> QuantizedWeights:
-    """`ungated` weights with K and N exchanged. Blocks are square, so nothing is rounded anew.
-
-    Two parts are a gate and an up projection, and come out as gated weights of the two would.
-    """
-    values, scales = zip(*(ungated(part).to_blocks() for part in parts), strict=True)
-    multiple = BLOCK if len(parts) > 1 else ALIGNMENT
-    joined = jnp.concatenate([pad_to(part.mT, multiple) for part in values], axis=-1)
-    k = joined.shape[-1] if len(parts) > 1 else values[0].shape[-2]
-    return QuantizedWeights(
-        joined, jnp.concatenate([part.mT for part in scales], axis=-1), k, False
-    )
+def transposed(weights: QuantizedWeights) -> QuantizedWeights:
+    """`ungated` weights with K and N exchanged. Blocks are square, so nothing is rounded anew."""
+    values, scales = ungated(weights).to_blocks()
+    return QuantizedWeights(pad_to(values.mT, ALIGNMENT), scales.mT, values.shape[-2], False)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -47,24 +46,6 @@ def product(
         out_specs=None if out_spec is None else (out_spec,),
     )
     return unpad_halves(out, rhs.shape[2], 1)
-
-
-def transposed_product(
-    lhs: jax.Array,
-    parts: Sequence[QuantizedWeights],
-    recipe: Recipe,
-    *groups_and_bias: Any,
-    call: Call,
-    **params: Any,
-) -> jax.Array:
-    """lhs [M,N], which this quantises, times weights [G,K,N] transposed -> [M,K].
-
-    The weights are one part, or a gate and an up part of N / 2 columns each.
-    """
-    assert recipe.rows
-    lhs = pad_halves(lhs, 1) if len(parts) > 1 or parts[0].gated else lhs
-    rows = recipe.rows.quantize_rows(lhs, call=call)
-    return product(rows, transposed(*parts), *groups_and_bias, call=call, **params)
 
 
 def _problem(operands: Operands, out_dtype: np.dtype) -> Problem:
@@ -131,25 +112,29 @@ def differentiable_product(
     out_dtype: np.dtype,
     transpose_rhs: bool = False,
     out_spec: PartitionSpec | None = None,
+    trained: tuple[Any, Any] | None = None,
 ) -> jax.Array:
-    """`grouped_gemm` under a `recipe` that rounds, on checked operands. rhs may be quantised."""
-    (operands,) = vary_alike(operands)
-    rhs_type = None if isinstance(operands.rhs, QuantizedWeights) else jax.typeof(operands.rhs)
-    bias_type = None if operands.addend is None else jax.typeof(operands.addend)
-    spec = _Spec(recipe, call, transpose_rhs, out_dtype, out_spec, rhs_type, bias_type)
-    return _with_gradient(spec, operands)
+    """`grouped_gemm` under a `recipe` that rounds, on checked operands. rhs may be quantised.
+
+    `trained` receives the gradients of rhs and of the bias in their place, in its own dtypes.
+    """
+    own = None if isinstance(operands.rhs, QuantizedWeights) else operands.rhs, operands.addend
+    operands, trained = vary_alike(operands, trained or own)
+    types = jax.tree.map(jax.typeof, trained)
+    spec = _Spec(recipe, call, transpose_rhs, out_dtype, out_spec, *types)
+    return _with_gradient(spec, operands, trained)
 
 
 def _multiply(
     recipe: Recipe, lhs: jax.Array, rhs: QuantizedWeights, flip: bool, *rest: Any, **params: Any
 ) -> jax.Array:
     if flip:
-        return transposed_product(lhs, [rhs], recipe, *rest, **params)
+        lhs, rhs = pad_halves(lhs, 1) if rhs.gated else lhs, transposed(rhs)
     assert recipe.rows
     return product(recipe.rows.quantize_rows(lhs, call=params["call"]), rhs, *rest, **params)
 
 
-def _forward(spec: _Spec, operands: Operands) -> tuple[jax.Array, Operands]:
+def _forward(spec: _Spec, operands: Operands, _trained: Any) -> tuple[jax.Array, Operands]:
     lhs, rhs, sizes, offset, bias = operands
     flip = spec.transpose_rhs
     if spec.rhs_type is not None:
@@ -164,7 +149,7 @@ def _forward(spec: _Spec, operands: Operands) -> tuple[jax.Array, Operands]:
     return y, Operands(lhs, rhs, sizes, offset)
 
 
-def _backward(spec: _Spec, saved: Operands, dy: jax.Array) -> tuple[Operands]:
+def _backward(spec: _Spec, saved: Operands, dy: jax.Array) -> tuple[Operands, Any]:
     lhs, rhs, sizes, offset, _ = saved
     call = spec.call.backward()
     flip = spec.rhs_type is not None or not spec.transpose_rhs
@@ -189,7 +174,7 @@ def _backward(spec: _Spec, saved: Operands, dy: jax.Array) -> tuple[Operands]:
 
     pair = (dy, x) if spec.transpose_rhs else (x, dy)
     drhs = summed(primitives.weight_grad, spec.rhs_type, *pair)
-    return (Operands(dx, drhs, None, None, summed(primitives.bias_grad, spec.bias_type, dy)),)
+    return Operands(dx, None, None), (drhs, summed(primitives.bias_grad, spec.bias_type, dy))
 
 
 def _gradient_spec(aval: Any) -> PartitionSpec:

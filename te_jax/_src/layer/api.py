@@ -17,15 +17,24 @@ from te_jax._src.experts.lora import LoRA, as_lora
 from te_jax._src.experts.params import ExpertParams, as_expert_params, expert_size, named_matrices
 from te_jax._src.experts.spec import ExpertsSpec
 from te_jax._src.formats.recipes import recipe_for
+from te_jax._src.layer.advice import advised, wider_than_x
 from te_jax._src.layer.config import MoEConfig, check_config
 from te_jax._src.layer.few_tokens import whole_layer
 from te_jax._src.layer.parallel import ExpertParallel, check_parallel
 from te_jax._src.layer.params import MoEParams, as_moe_params
+from te_jax._src.layer.preparation import (
+    PreparedWeights,
+    Settings,
+    check_prepared,
+    prepare_checked,
+    settings_of,
+)
 from te_jax._src.layer.routed import routed_experts
-from te_jax._src.layer.sharding import Inputs, LayerSpec, Outputs, on_each_device
+from te_jax._src.layer.sharding import Body, Inputs, LayerSpec, Outputs, on_each_device
 from te_jax._src.layer.shared import shared_expert
 from te_jax._src.layer.shares import in_shares, on_first
 from te_jax._src.layer.stats import MoEStats, RoutingRecord
+from te_jax._src.layer.totals import adding_to, as_totals
 from te_jax._src.router.api import route_checked
 from te_jax._src.router.config import RouterConfig
 from te_jax._src.router.dense import logits_of
@@ -52,6 +61,8 @@ def moe(
     return_routing: bool = False,
     router_input: ArrayLike | None = None,
     lora: LoRA | None = None,
+    prepared: PreparedWeights | None = None,
+    totals: MoEParams | None = None,
 ) -> tuple[jax.Array, MoEStats]:
     """A Mixture-of-Experts layer.
 
@@ -68,6 +79,9 @@ def moe(
       return_routing: Whether `stats.routing` has each token's ids, weights and logits.
       router_input: What the router reads in place of `x`, and of the same shape.
       lora: An update of the routed experts' matrices, which is applied without merging it.
+      prepared: `prepare(params, config, x.dtype)`, which spares the call its cast or quantisation.
+      totals: This layer's part of the references that `accumulate_gradients` gives. The backward
+        pass adds the gradients of the routed experts' matrices there, and returns zeros for them.
 
     Returns:
       The output, of `x`'s shape and dtype, and the statistics.
@@ -99,7 +113,7 @@ def moe(
     shared = config.shared_activation
     spec = _MoESpec(
         experts=_experts_spec(
-            call, x, params.experts, activation, config.weight_input, config.quantization
+            call, x, params.experts, activation, config.weight_input, config.quantization, lora
         ),
         num_experts=config.num_experts,
         parallel=parallel,
@@ -113,8 +127,31 @@ def moe(
     others = dataclasses.replace(params, experts=None, shared=None)  # type: ignore[arg-type]
     lora = None if lora is None else as_lora(lora, params.experts)
     inputs = Inputs(x, per_token, params.experts, held, params.shared, others, lora)
-    y, routing, stats = on_each_device(_moe, spec, inputs)
+    if not isinstance(totals, MoEParams | None):
+        raise TypeError(f"totals must be a MoEParams; got {type(totals).__name__}.")
+    refs = {} if totals is None else as_totals("totals.experts", totals.experts, params.experts)
+    y, routing, stats, _ = _run(_moe, spec, inputs, prepared, settings_of(config), refs)
     return y, dataclasses.replace(stats, routing=routing)
+
+
+def _run(
+    body: Body, spec: LayerSpec, inputs: Inputs, prepared: Any, settings: Settings, totals: Any
+) -> Outputs:
+    """Runs `body` on the weights that are `prepared`, if any, and with their `totals`."""
+    experts, is_fp8 = spec.experts, bool(spec.experts.recipe.weights)
+    if prepared is not None:
+        x = check_prepared(prepared, inputs.experts, inputs.x, experts, settings)
+        inputs = inputs._replace(x=x)
+    if is_fp8 and experts.is_composed:  # Each product quantises its own weights.
+        prepared = None
+    spec = advised(spec, inputs, is_prepared=prepared is not None)
+    is_gathered = spec.parallel and spec.parallel.fsdp_axes
+    if is_fp8 and is_gathered and not (prepared or experts.is_composed) and wider_than_x(inputs):
+        # They would be cast for their gather, and so rounded twice.
+        prepared = prepare_checked(inputs.experts, inputs.x.dtype, experts)
+    if prepared is not None:
+        inputs = inputs._replace(values=prepared.values, transposed=prepared.transposed)
+    return adding_to(totals, body, spec, inputs) if totals else on_each_device(body, spec, inputs)
 
 
 def _moe(spec: _MoESpec, inputs: Inputs) -> Outputs:
@@ -148,8 +185,8 @@ def _moe(spec: _MoESpec, inputs: Inputs) -> Outputs:
 
     def both_kinds(x: jax.Array, ids: jax.Array, weights: jax.Array, real: Any) -> Any:
         with jax.named_scope("experts"):
-            y, dropped = (
-                (served.y, jnp.int32(0))
+            y, rest = (
+                (served.y, (jnp.int32(0), None))
                 if served
                 else routed_experts(spec, inputs, x, ids, weights)
             )
@@ -159,18 +196,20 @@ def _moe(spec: _MoESpec, inputs: Inputs) -> Outputs:
                 holding = spec.shared.holding(inputs.activation)
                 term = shared_expert(x, real, inputs.shared, gate, scale, holding)
                 y += on_first(placement.replicas, term)
-        return y, dropped
+        return y, rest
 
     real = None if mask is None else mask.ravel()
     if real is None and placement.uneven:
         real = jnp.ones_like(x[:, 0], bool)
-    y, dropped = in_shares(placement, both_kinds, x, _as_rows(ids), _as_rows(weights), real)
+    y, (dropped, totals) = in_shares(
+        placement, both_kinds, x, _as_rows(ids), _as_rows(weights), real
+    )
 
     record = (
         RoutingRecord(ids, weights, without_masked(logits, mask)) if spec.return_routing else None
     )
     stats = MoEStats(routing.balance_loss, routing.z_loss, routing.counts, dropped)
-    return Outputs(y.reshape(inputs.x.shape), record, stats)
+    return Outputs(y.reshape(inputs.x.shape), record, stats, totals)
 
 
 def _scales_of_slots(scales: jax.Array, ids: jax.Array) -> jax.Array:
@@ -191,6 +230,8 @@ def experts(
     quantization: str | None = None,
     parallel: ExpertParallel | None = None,
     lora: LoRA | None = None,
+    prepared: PreparedWeights | None = None,
+    totals: ExpertParams | None = None,
 ) -> jax.Array:
     """Computes `y[t] = sum over j of weights[t, j] * expert(x[t])`, for expert `expert_ids[t, j]`.
 
@@ -209,6 +250,8 @@ def experts(
         `QuantizedWeights` for `wi` or `wo` imply it.
       parallel: As in `moe`, but it may not drop slots.
       lora: As in `moe`.
+      prepared: As in `moe`.
+      totals: As in `moe`, but of `experts` alone.
 
     Returns:
       [..., H], of `x`'s dtype.
@@ -223,7 +266,7 @@ def experts(
     num_experts = params.wo.shape[0]
     ids = checks.as_expert_ids(expert_ids, x.shape[:-1], num_experts, call)
     spec = LayerSpec(
-        experts=_experts_spec(call, x, params, resolved, weight_input, quantization),
+        experts=_experts_spec(call, x, params, resolved, weight_input, quantization, lora),
         num_experts=num_experts,
         parallel=parallel,
     )
@@ -234,13 +277,18 @@ def experts(
         )
     per_token = ids, checks.as_routing_weights(weights, ids)
     lora = None if lora is None else as_lora(lora, params)
-    return on_each_device(_experts, spec, Inputs(x, per_token, params, held, lora=lora)).y
+    inputs = Inputs(x, per_token, params, held, lora=lora)
+    refs = {} if totals is None else as_totals("totals", totals, params)
+    settings = (("quantization", repr(quantization)),)
+    return _run(_experts, spec, inputs, prepared, settings, refs).y
 
 
 def _experts(spec: LayerSpec, inputs: Inputs) -> Outputs:
     rows = map(_as_rows, (inputs.x, *inputs.per_token))
-    y, _ = in_shares(spec.placement, functools.partial(routed_experts, spec, inputs), *rows)
-    return Outputs(y.reshape(inputs.x.shape))
+    y, (_, totals) = in_shares(
+        spec.placement, functools.partial(routed_experts, spec, inputs), *rows
+    )
+    return Outputs(y.reshape(inputs.x.shape), totals=totals)
 
 
 def _as_rows(array: jax.Array) -> jax.Array:
@@ -254,6 +302,7 @@ def _experts_spec(
     activation: BuiltIn | Own,
     weight_input: Any,
     quantization: Any,
+    lora: Any,
 ) -> ExpertsSpec:
     return ExpertsSpec(
         activation=activation,
@@ -261,4 +310,5 @@ def _experts_spec(
         weight_input=checks.as_bool("weight_input", weight_input),
         recipe=recipe_for(quantization, {"x": x, **named_matrices(params)}),
         full_precision=wants_full_precision(None),
+        has_lora=lora is not None,
     )

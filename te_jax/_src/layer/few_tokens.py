@@ -9,7 +9,8 @@ from te_jax._src.core.checks import MAX_ROWS
 from te_jax._src.core.native import or_empty
 from te_jax._src.core.shortcut import Shortcut
 from te_jax._src.experts import few_tokens, streaming
-from te_jax._src.layer.routed import remarking, routed_experts
+from te_jax._src.layer.advice import remarking
+from te_jax._src.layer.routed import routed_experts
 from te_jax._src.layer.sharding import Inputs
 from te_jax._src.router import ffi
 from te_jax._src.router.api import choose, kept_axes
@@ -42,19 +43,23 @@ def whole_layer(spec: Any, inputs: Inputs, x: jax.Array, seen: jax.Array) -> Ser
     if (
         (spec.parallel and spec.parallel.exchanges)
         or placement.uneven + placement.sequence + placement.summed
-        or any(given is not None for given in (given_ids, params.expert_scale, inputs.lora))
+        or any(
+            given is not None
+            for given in (given_ids, params.expert_scale, inputs.lora, inputs.totals)
+        )
         or spec.num_experts > _MOST_EXPERTS
         or spec.num_experts % _EXPERTS_MULTIPLE
         or seen.dtype not in (jnp.bfloat16, jnp.float16)
         or params.router.dtype == jnp.float64
         or params.router.size > MAX_ROWS
         or not few_tokens.suits(
-            spec.experts, x, spec.router.top_k, inputs.experts, spec.num_experts
+            spec.experts, x, spec.router.top_k, inputs.to_read(), spec.num_experts
         )
         or len(x) > _MOST_TOKENS
     ):
         return None
-    return _LAYER(spec, remarking(spec, None), _Operands(x, seen, inputs._replace(shared=None)))
+    call = remarking(spec, len(x) * spec.router.top_k)
+    return _LAYER(spec, call, _Operands(x, seen, inputs._replace(shared=None)))
 
 
 def _steps(spec: Any, operands: _Operands) -> Served:
@@ -77,7 +82,7 @@ def _kernel(spec: Any, operands: _Operands) -> Served:
         "te_few_tokens_layer",
         spec.experts,
         x,
-        few_tokens.as_read(inputs.experts, spec.experts),
+        few_tokens.as_read(inputs.to_read(), spec.experts),
         [
             seen,
             params.router,

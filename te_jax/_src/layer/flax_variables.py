@@ -11,11 +11,13 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from te_jax._src.core import checks
+from te_jax._src.core.accumulation import is_ref
 from te_jax._src.core.meshes import axes_of, born_sharded
 from te_jax._src.experts.params import ExpertParams
 from te_jax._src.formats.quantized import QuantizedWeights
 from te_jax._src.layer.config import MoEConfig
 from te_jax._src.layer.params import MoEParams, init_moe
+from te_jax._src.layer.totals import Withheld
 
 Initializer = Callable[..., Any]  # (key, shape, dtype) -> array
 # (a variable's name, its value) -> that value on the current mesh
@@ -74,6 +76,18 @@ def unflatten(leaves: Mapping[str, Any]) -> MoEParams:
             f"The variables must be one MoE layer's, such as router, wi and wo; got {list(leaves)}."
         )
     return params
+
+
+def totals_from(totals: Any) -> MoEParams | None:
+    """A layer's references, which may come by variable name and in Flax's boxes."""
+    if any(
+        isinstance(leaf, jax.core.Tracer) and not is_ref(leaf) for leaf in jax.tree.leaves(totals)
+    ):
+        return None  # Linen's scan first traces its body with an array in place of each reference.
+    if not isinstance(totals, Mapping):
+        return totals
+    unboxed = functools.partial(jax.tree.leaves, is_leaf=lambda node: isinstance(node, Withheld))
+    return unflatten({name: ref for name, box in totals.items() for ref in unboxed(box)})
 
 
 @functools.cache

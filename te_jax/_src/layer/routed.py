@@ -1,5 +1,6 @@
 """The routed experts on one device's tokens: all there, or spread over ranks."""
 
+import functools
 import math
 from collections.abc import Callable
 from fractions import Fraction
@@ -8,7 +9,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from te_jax._src.core.call import Call
 from te_jax._src.core.dtypes import wide_dtype
 from te_jax._src.core.meshes import vary_alike
 from te_jax._src.core.shortcut import Shortcut
@@ -20,6 +20,7 @@ from te_jax._src.experts import few_tokens, streaming
 from te_jax._src.experts.activations import is_cacheable
 from te_jax._src.experts.gradient import run_experts
 from te_jax._src.experts.passes import Batch
+from te_jax._src.layer.advice import remarking
 from te_jax._src.layer.sharding import Inputs, LayerSpec
 from te_jax._src.layer.shares import on_first
 from te_jax._src.permute.primitives import sort_slots
@@ -27,9 +28,9 @@ from te_jax._src.permute.primitives import sort_slots
 
 def routed_experts(
     spec: LayerSpec, inputs: Inputs, x: jax.Array, expert_ids: jax.Array, weights: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """y [T, H] for x [T, H] and its slots [T, k], and the slots dropped on all devices together."""
-    shared = inputs.experts, inputs.lora, inputs.activation
+) -> tuple[jax.Array, tuple[jax.Array, Any]]:
+    """y [T, H] for x [T, H] and its slots [T, k]; all devices' dropped slots, and the totals."""
+    shared = inputs.to_read(), inputs.lora, inputs.activation, inputs.totals
     per_token, shared = vary_alike((x, expert_ids, weights), shared)
     parallel, placement = spec.parallel, spec.placement
     if parallel and parallel.exchanges and parallel.overflow == "drop":
@@ -39,24 +40,29 @@ def routed_experts(
                 'slots are dropped. Use overflow="rounds".'
             )
         # What is dropped depends on the other tokens, so the examples of a vmap stay apart.
-        y, dropped = _over_ranks(spec, per_token, shared)
+        y, _, dropped = _over_ranks(spec, per_token, shared)
         axes = placement.even + placement.uneven + placement.summed
-        return y, jax.lax.psum(on_first(placement.tensor, dropped), axes)
-    run: Callable[..., jax.Array] = _dropless if parallel and parallel.exchanges else _in_place
+        return y, (jax.lax.psum(on_first(placement.tensor, dropped), axes), None)
+    run: Callable[..., Any] = _dropless if parallel and parallel.exchanges else _in_place
     if is_cacheable(spec.experts.activation):
-        return tokenwise(run, spec, per_token, shared), jnp.int32(0)
-    return run(spec, per_token, shared), jnp.int32(0)
+        run = functools.partial(tokenwise, run)
+    y, totals = run(spec, per_token, shared)
+    return y, (jnp.int32(0), totals)
 
 
-def _in_place(spec: LayerSpec, per_token: Any, shared: Any) -> jax.Array:
-    """The terms of y from this device's experts, which may be all of them."""
-    (x, expert_ids, weights), (params, lora, _) = per_token, shared
+def _in_place(spec: LayerSpec, per_token: Any, shared: Any) -> tuple[jax.Array, Any]:
+    """The terms of y from this device's experts, which may be all of them, and the totals."""
+    (x, expert_ids, weights), (params, lora, _, totals) = per_token, shared
     if replicas := spec.placement.replicas:
         expert_ids -= jax.lax.axis_index(replicas) * _own_experts(spec)
     operands = (x, expert_ids, weights.astype(wide_dtype(x.dtype))), shared
     top_k = expert_ids.shape[1]
-    if lora is None and few_tokens.suits(spec.experts, x, top_k, params, spec.num_experts):
-        return _FEW_TOKENS(spec, remarking(spec, lora), operands)
+    if (
+        lora is None
+        and totals is None
+        and few_tokens.suits(spec.experts, x, top_k, params, spec.num_experts)
+    ):
+        return _FEW_TOKENS(spec, remarking(spec, expert_ids.size), operands)
     return _sorted(spec, operands)
 
 
@@ -64,20 +70,21 @@ def _own_experts(spec: LayerSpec) -> int:
     return spec.num_experts // math.prod(map(jax.lax.axis_size, spec.placement.replicas))
 
 
-def _sorted(spec: LayerSpec, operands: Any) -> jax.Array:
-    (x, expert_ids, weights), (params, lora, activation) = operands
-    plan = sort_slots(expert_ids, _own_experts(spec), call=remarking(spec, lora))
+def _sorted(spec: LayerSpec, operands: Any) -> tuple[jax.Array, Any]:
+    (x, expert_ids, weights), (params, lora, activation, totals) = operands
+    plan = sort_slots(expert_ids, _own_experts(spec), call=remarking(spec, expert_ids.size))
     batch = Batch(x, weights, plan, None)
-    return run_experts(spec.experts.holding(activation), [batch], params, lora)[0]
+    (y,), totals = run_experts(spec.experts.holding(activation), [batch], params, lora, totals)
+    return y, totals
 
 
-def _streamed(spec: LayerSpec, operands: Any) -> jax.Array:
+def _streamed(spec: LayerSpec, operands: Any) -> tuple[jax.Array, None]:
     (x, *slots), (params, *_) = operands
     params = few_tokens.as_read(params, spec.experts)
     sizes = {"top_k": slots[0].shape[1], "all_experts": spec.num_experts}
     return streaming.few_tokens(
         "te_few_tokens_experts", spec.experts, x, params, slots, [], **sizes
-    )[0]
+    )[0], None
 
 
 _FEW_TOKENS = Shortcut(
@@ -85,13 +92,13 @@ _FEW_TOKENS = Shortcut(
 )
 
 
-def _dropless(spec: LayerSpec, per_token: Any, shared: Any) -> jax.Array:
-    return _over_ranks(spec, per_token, shared)[0]
+def _dropless(spec: LayerSpec, per_token: Any, shared: Any) -> tuple[jax.Array, Any]:
+    return _over_ranks(spec, per_token, shared)[:2]
 
 
-def _over_ranks(spec: LayerSpec, per_token: Any, shared: Any) -> tuple[jax.Array, Any]:
-    """y, and the slots that this rank dropped."""
-    (x, expert_ids, weights), (params, lora, activation) = per_token, shared
+def _over_ranks(spec: LayerSpec, per_token: Any, shared: Any) -> tuple[jax.Array, Any, Any]:
+    """y, the totals, and the slots that this rank dropped."""
+    (x, expert_ids, weights), (params, lora, activation, totals) = per_token, shared
     parallel, call = spec.parallel, spec.experts.call
     assert parallel
     chunks = max(1, min(parallel.chunks, len(x)))
@@ -107,21 +114,16 @@ def _over_ranks(spec: LayerSpec, per_token: Any, shared: Any) -> tuple[jax.Array
             ids, spec.num_experts, parallel.axis, capacity, parallel.overflow == "drop"
         )
         got = deliver(tokens, ids, their_weights, layout, call, spec.experts.recipe.wire)
-        plan = sort_slots(got.expert_ids, layout.experts_per_rank, call=remarking(spec, lora))
+        remarked = remarking(spec, layout.ranks * ids.size)
+        plan = sort_slots(got.expert_ids, layout.experts_per_rank, call=remarked)
         deliveries.append(got)
         batches.append(BatchInRounds(got.x, got.weights, plan, got.rounded, layout))
-    results = run_experts(spec.experts.holding(activation), batches, params, lora)
+    results, totals = run_experts(spec.experts.holding(activation), batches, params, lora, totals)
     ys = [
         exchange.collect(got.itinerary, sums, layout=got.layout, call=call)[0]
         for got, sums in zip(deliveries, results, strict=True)
     ]
-    return jnp.concatenate(ys), sum(got.dropped for got in deliveries)
-
-
-def remarking(spec: LayerSpec, lora: Any) -> Call:
-    """The call, with what `explain` says of the whole layer."""
-    unfused = "with lora the experts are not fused: to serve them, call merge_lora first"
-    return spec.experts.call.remarking(spec.placement.remarks + (unfused,) * (lora is not None))
+    return jnp.concatenate(ys), totals, sum(got.dropped for got in deliveries)
 
 
 def _capacity(factor: float | None, slots: int) -> int | None:

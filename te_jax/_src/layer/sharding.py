@@ -14,10 +14,19 @@ from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
 from te_jax._src.core import stages, versions
-from te_jax._src.core.meshes import axes_of, device_count, explicit_part, mesh_of, vary_over
+from te_jax._src.core.derivatives import collective
+from te_jax._src.core.meshes import (
+    axes_of,
+    device_count,
+    explicit_part,
+    mesh_of,
+    vary_over,
+    varying_axes,
+)
 from te_jax._src.experts.activations import BuiltIn, Own, is_cacheable
 from te_jax._src.experts.lora import LoRA
 from te_jax._src.experts.params import ExpertParams
+from te_jax._src.experts.prepared import reading
 from te_jax._src.experts.spec import ExpertsSpec
 from te_jax._src.layer import splits
 from te_jax._src.layer.parallel import ExpertParallel
@@ -33,6 +42,8 @@ class LayerSpec:
     parallel: ExpertParallel | None
     placement: Placement = Placement()  # noqa: RUF009
     shared_activation: BuiltIn | Own | None = None  # If it is not the routed experts'
+    remarks: tuple[str, ...] = ()  # What `explain` says of the whole call
+    quantised_width: int | None = None  # F, if the call itself has to quantise the experts
 
     @property
     def shared(self) -> ExpertsSpec:
@@ -50,27 +61,43 @@ class Inputs(NamedTuple):
     shared: ExpertParams | None = None
     others: Any = None  # A pytree that every device has whole
     lora: LoRA | None = None
+    values: ExpertParams | None = (
+        None  # Matrices to read, if those of `experts` only get the gradient
+    )
+    transposed: ExpertParams | None = None  # Those values' other layout, in FP8
+    totals: ExpertParams | None = None  # As `run_experts` takes them
+
+    def to_read(self) -> ExpertParams:
+        """The routed experts, with any `values` in their place."""
+        return (
+            self.experts
+            if self.values is None
+            else reading(self.experts, self.values, self.transposed)
+        )
 
 
 class Outputs(NamedTuple):
     y: Any  # Like x
     per_token: Any = None
     same: Any = None  # On all devices
+    totals: ExpertParams | None = None  # As `run_experts` returned them
 
 
 # (spec, one device's inputs) -> its outputs
 Body = Callable[[Any, Inputs], Outputs]
 
 
+def mesh_for(spec: LayerSpec, inputs: Inputs) -> AbstractMesh:
+    if spec.parallel:
+        return jax.sharding.get_abstract_mesh()
+    return mesh_of(map(jax.typeof, jax.tree.leaves(inputs)))
+
+
 def on_each_device(body: Body, spec: LayerSpec, inputs: Inputs) -> Outputs:
     """Runs `body` on each device's tokens, with its part of the experts."""
-    x, parallel = inputs.x, spec.parallel
-    if parallel:
-        mesh = jax.sharding.get_abstract_mesh()
-    else:
-        mesh = mesh_of(map(jax.typeof, jax.tree.leaves(inputs)))
-        if not mesh.explicit_axes and device_count(mesh, mesh.auto_axes) == 1:
-            return body(spec, inputs)
+    x, parallel, mesh = inputs.x, spec.parallel, mesh_for(spec, inputs)
+    if not parallel and not mesh.explicit_axes and device_count(mesh, mesh.auto_axes) == 1:
+        return _varying_as(inputs.totals, body(spec, inputs))
     mapped = versions.axes_of_vmaps()
     if parallel:
         splits.check_mesh(mesh, parallel, mapped)
@@ -102,8 +129,10 @@ def _sharded(body: Body, spec: LayerSpec, mesh: AbstractMesh, inputs: Inputs) ->
         placement, remarks=tuple(remarks(placement, mesh, parallel, gathered))
     )
 
+    their_own = jax.tree.map(lambda total: jax.typeof(total).sharding.spec, inputs.totals)
+
     def on_device(inputs: Inputs) -> Outputs:
-        inputs = vary_over(placement.even, inputs)
+        totals, inputs = inputs.totals, vary_over(placement.even, inputs)
         if parallel:
             for_use = functools.partial(
                 splits.for_use, dtype=inputs.x.dtype, parallel=parallel, placement=placement
@@ -112,8 +141,9 @@ def _sharded(body: Body, spec: LayerSpec, mesh: AbstractMesh, inputs: Inputs) ->
                 experts=for_use(inputs.experts, is_routed=True),
                 shared=inputs.shared and for_use(inputs.shared, is_routed=False),
                 lora=for_use(inputs.lora, is_routed=True),
+                values=for_use(inputs.values, is_routed=True),
             )
-        return body(dataclasses.replace(spec, placement=placement), inputs)
+        return _varying_as(totals, body(dataclasses.replace(spec, placement=placement), inputs))
 
     if mesh.manual_axes:
         # JAX cannot lower the residuals of one shard_map inside another, so keep only the inputs.
@@ -126,10 +156,12 @@ def _sharded(body: Body, spec: LayerSpec, mesh: AbstractMesh, inputs: Inputs) ->
             outputs = jax.shard_map(
                 functools.partial(stages.over_batches, batches, on_device),
                 in_specs=(in_specs,),
-                out_specs=of_results(Outputs(specs.x, specs.x, P())),
+                out_specs=of_results(Outputs(specs.x, specs.x, P(), specs.totals)),
                 axis_names=frozenset(mesh.explicit_axes + mesh.auto_axes),
             )(_reshard(inputs, in_specs, mesh))
-            return _reshard(outputs, of_results(Outputs(given, P(*given[:-1]), P())), mesh)
+            return _reshard(
+                outputs, of_results(Outputs(given, P(*given[:-1]), P(), their_own)), mesh
+            )
 
     if placement.mapped and is_cacheable(spec.experts.activation):
         return stages.staged(on_all, inputs, placement.mapped)
@@ -139,15 +171,28 @@ def _sharded(body: Body, spec: LayerSpec, mesh: AbstractMesh, inputs: Inputs) ->
 _compiled = jax.jit(_sharded, static_argnums=(0, 1, 2))
 
 
+def _varying_as(totals: ExpertParams | None, outputs: Outputs) -> Outputs:
+    """Gives the totals their first types back. Any axis that they gained has one device."""
+
+    def as_before(before: jax.Array, after: jax.Array) -> jax.Array:
+        gained = varying_axes([jax.typeof(after)]) - varying_axes([jax.typeof(before)])
+        total = functools.partial(jax.lax.psum, axis_name=tuple(sorted(gained, key=str)))
+        return collective(total, after) if gained else after
+
+    return outputs._replace(totals=jax.tree.map(as_before, totals, outputs.totals))
+
+
 def _in_specs(inputs: Inputs, parallel: ExpertParallel | None, placement: Placement) -> Any:
     """A PartitionSpec for each array."""
     tokens = P(*(axes or None for axes in placement.by_dimension))
     specs = jax.tree.map(lambda _: P(), inputs)
     if parallel:
+        routed = "experts", "lora", "values", "transposed", "totals"
         specs = specs._replace(
-            experts=splits.expert_specs(inputs.experts, parallel, is_routed=True),
             shared=inputs.shared and splits.expert_specs(inputs.shared, parallel, is_routed=False),
-            lora=splits.expert_specs(inputs.lora, parallel, is_routed=True),
+            **{
+                n: splits.expert_specs(getattr(inputs, n), parallel, is_routed=True) for n in routed
+            },
         )
 
     def keeping_reduced(array: jax.Array, spec: P) -> P:

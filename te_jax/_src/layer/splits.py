@@ -19,6 +19,7 @@ from te_jax._src.experts.spec import ExpertsSpec
 from te_jax._src.formats.blocks import BLOCK
 from te_jax._src.formats.four_bit import GROUP
 from te_jax._src.formats.quantized import QuantizedWeights, is_four_bit, is_quantized
+from te_jax._src.formats.transposed import Transposed
 from te_jax._src.layer.parallel import ExpertParallel
 from te_jax._src.layer.placement import Placement
 from te_jax._src.layer.shares import on_first
@@ -48,6 +49,8 @@ def expert_specs(params: Any, parallel: ExpertParallel, *, is_routed: bool) -> A
         dims = _DIMENSIONS[name]
         if isinstance(part, QuantizedWeights):
             dims = stored_dimensions(dims, part)
+        elif isinstance(part, Transposed):
+            dims = "_".join(dims).replace("H", "_")
         entries = axes_by_dimension("E" * is_routed + dims, parallel)
         return jax.tree.map(lambda leaf: P(*[None] * (leaf.ndim - len(entries)), *entries), part)
 
@@ -156,13 +159,24 @@ def for_use(
         value = whole(jax.lax.stop_gradient(part).astype(dtype))
         if is_routed:
             return Prepared(value, trained, part.dtype)
-        return Prepared(value.astype(part.dtype), trained, part.dtype).differentiable()
+        return jax.jit(_standing_for, inline=True)(value.astype(part.dtype), trained)
 
     return _map_parts(usable, params)
+
+
+@jax.custom_jvp
+def _standing_for(value: jax.Array, trained: jax.Array) -> jax.Array:
+    """`value`, with the derivative of `trained`."""
+    return value
+
+
+_standing_for.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
 
 
 def _map_parts(function: Callable[[str, Any], Any], params: Any) -> Any:
     """Applies `function(the field's name, part)` to each array or `QuantizedWeights`."""
     return jax.tree.map_with_path(
-        lambda path, part: function(path[0].name, part), params, is_leaf=is_quantized
+        lambda path, part: function(path[0].name, part),
+        params,
+        is_leaf=lambda node: isinstance(node, QuantizedWeights | Transposed),
     )

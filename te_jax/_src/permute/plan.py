@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from te_jax._src.core.arrays import take
+from te_jax._src.core.dtypes import widen
 
 
 @jax.tree_util.register_dataclass
@@ -30,6 +31,12 @@ class Plan:
     def of_rows(self, per_slot: jax.Array) -> jax.Array:
         """[R]: each row's entry of `per_slot` [T, k], or zero."""
         return take(per_slot.ravel(), self.row_slots)
+
+    def weighted(self, rows: jax.Array, weights: jax.Array | None) -> jax.Array:
+        """Each of `rows` [R, N] times its entry of any `weights` [T, k]."""
+        if weights is None:
+            return rows
+        return (widen(rows) * self.of_rows(weights)[:, None]).astype(rows.dtype)
 
     def window(self, start: jax.Array | int, rows: int) -> "Plan":
         """The plan for rows [start, start + rows) alone; `start` may be traced."""

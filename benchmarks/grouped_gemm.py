@@ -131,7 +131,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     add_list("--tasks", (task for suite in suites for task in suite.tasks), "the suites'")
     add_list("--peers", PEERS, "te_jax and its rivals here")
     parser.add_argument("--runs", type=positive, default=3, help="report their median (default: 3)")
-    parser.add_argument("--rounds", type=positive, default=9, help="turns in a run (default: 9)")
+    parser.add_argument("--rounds", type=positive, default=timing.ROUNDS, help="turns in a run")
     parser.add_argument("--out", type=pathlib.Path, help="a folder for JSON, Markdown and charts")
     return parser.parse_args(argv)
 

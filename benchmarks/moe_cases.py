@@ -49,6 +49,8 @@ CASES = {
         Case("qwen3_30b", 16384, 2048, 768, 128, 8),
         Case("olmoe", 16384, 2048, 1024, 64, 8),
         Case("mixtral", 8192, 4096, 14336, 8, 2),
+        Case("qwen3_next", 16384, 2048, 512, 512, 10),
+        Case("dsv3_rank", 16384, 7168, 2048, 8, 2),  # One of 32 ranks' experts and rows
     )
 }
 
@@ -68,13 +70,13 @@ class Balanced(NamedTuple):
     dpre: jax.Array  # [E, T k / E, 2F]
 
 
-def _normals(key: jax.Array, *shapes: tuple[int, ...]) -> list[jax.Array]:
+def normals(key: jax.Array, *shapes: tuple[int, ...]) -> list[jax.Array]:
     keys = jax.random.split(key, len(shapes))
     return [jax.random.normal(k, s).astype(jnp.bfloat16) for k, s in zip(keys, shapes, strict=True)]
 
 
 def make_operands(case: Case, key: jax.Array) -> Operands:
-    x, dy = _normals(jax.random.fold_in(key, 1), *[(case.tokens, case.hidden_size)] * 2)
+    x, dy = normals(jax.random.fold_in(key, 1), *[(case.tokens, case.hidden_size)] * 2)
     return Operands(x, te.init_moe(key, case.config, jnp.bfloat16), dy)
 
 
@@ -95,7 +97,7 @@ def separated(operands: Operands) -> Operands:
 def make_balanced(case: Case, key: jax.Array) -> Balanced:
     rows = case.num_experts, case.tokens * case.top_k // case.num_experts
     widths = case.hidden_size, case.hidden_size, case.expert_size, 2 * case.expert_size
-    return Balanced(*_normals(key, *((*rows, width) for width in widths)))
+    return Balanced(*normals(key, *((*rows, width) for width in widths)))
 
 
 def dense(task: str, rows: Balanced, experts: te.ExpertParams) -> list[jax.Array]:
@@ -116,7 +118,7 @@ def _output(case: Case, x: jax.Array, params: te.MoEParams) -> jax.Array:
     return _moe(case, x, params)[0]
 
 
-def _run(function: Callable[..., jax.Array], task: str, operands: Operands) -> list[Any]:
+def run(function: Callable[..., jax.Array], task: str, operands: Operands) -> list[Any]:
     if task == FORWARD:
         return [function(operands.x, operands.params)]
     y, pull_back = jax.vjp(function, operands.x, operands.params)
@@ -125,7 +127,7 @@ def _run(function: Callable[..., jax.Array], task: str, operands: Operands) -> l
 
 def layer(case: Case, task: str, operands: Operands) -> list[Any]:
     """The output and, in training, the gradients of x and of the parameters."""
-    return _run(functools.partial(_output, case), task, operands)
+    return run(functools.partial(_output, case), task, operands)
 
 
 def expected_sample(case: Case, operands: Operands) -> list[jax.Array]:
@@ -141,7 +143,7 @@ def expected_sample(case: Case, operands: Operands) -> list[jax.Array]:
         return (weights.T[..., None] * ((jax.nn.silu(gate) * up) @ params.experts.wo)).sum(0)
 
     x, dy = operands.x[-_CHECKED_TOKENS:], operands.dy[-_CHECKED_TOKENS:]
-    return _run(plain, TRAINING, Operands(x, operands.params, dy.astype(jnp.float32)))[:2]
+    return run(plain, TRAINING, Operands(x, operands.params, dy.astype(jnp.float32)))[:2]
 
 
 def saved_bytes(case: Case, operands: Operands) -> int:

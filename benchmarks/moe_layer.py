@@ -14,11 +14,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks import moe_cases, moe_torch, tables, timing
+from benchmarks import moe_cases, moe_steps, moe_torch, tables, timing
 from benchmarks.moe_cases import CASES, FORWARD, TRAINING, Case
+from benchmarks.moe_steps import STACKS, VARIANTS
 from benchmarks.timing import Candidate
 
-SUITES = ("training", "decode", "scaling", "fp8", "separate_gate")
+SUITES = ("training", "steps", "stack", "decode", "scaling", "fp8", "separate_gate")
 TASKS = (FORWARD, TRAINING)
 OURS_SEPARATE = "te_jax with a separate gate"
 DENSE, OURS, OURS_FP8, SONIC = "dense", "te_jax", "te_jax FP8", "SonicMoE"
@@ -29,6 +30,7 @@ _DECODE_STEPS = 16
 _SCALING = 10
 # About twice what the roundings add up to.
 _TOLERANCES = {OURS: 0.03, OURS_SEPARATE: 0.03, SONIC: 0.03, OURS_FP8: 0.12}
+_SUMS_TOLERANCE = 2**-8  # XLA sums terms that were rounded to bfloat16.
 
 
 def _head(title: str, *columns: str) -> str:
@@ -46,6 +48,16 @@ def _program(case: Case, task: str) -> Callable[[Any], Any]:
     return functools.partial(moe_cases.layer, case, task)
 
 
+def _check_sums(*candidates: Candidate) -> None:
+    """Compares the first expert's gradients, in every layer."""
+    actual, expected = (np.asarray(c.call(*c.args)[1].experts.wi[:, 0]) for c in candidates)
+    if (
+        not (error := np.linalg.norm(actual - expected) / np.linalg.norm(expected))
+        < _SUMS_TOLERANCE
+    ):
+        raise RuntimeError(f"The sums in place are wrong: relative error {error:.3g}")
+
+
 class Benchmark:
     """Each suite yields its table's lines. `prepare` compiles what they will need beforehand."""
 
@@ -55,8 +67,11 @@ class Benchmark:
         self._programs: dict[Any, jax.stages.Compiled] = {}
         self._profiles: list[str] = []
 
+    def _typical_case(self) -> Case:
+        return self._args.shape or CASES["qwen3_30b"]
+
     def _decode_cases(self) -> list[Case]:
-        case = self._args.shape or CASES["qwen3_30b"]
+        case = self._typical_case()
         return [dataclasses.replace(case, tokens=n * _DECODE_STEPS) for n in _DECODE_TOKENS]
 
     def _scaling_cases(self) -> list[Case]:
@@ -90,6 +105,18 @@ class Benchmark:
             for task in TASKS:
                 layer(case, task)
                 lower(others, (case, task, DENSE), functools.partial(moe_cases.dense, task), *dense)
+        for case in self._cases if "steps" in self._args.suites else ():
+            layer(case, TRAINING)
+            for variant in VARIANTS.values():
+                bound = functools.partial(variant.inputs, case)
+                inputs = lower(others, (case, variant, "inputs"), bound, operands(case))
+                with jax.set_mesh(variant.mesh()):
+                    lower(ours, (case, variant), functools.partial(variant.step, case), *inputs)
+        if "stack" in self._args.suites:
+            case = self._typical_case()
+            stack = lower(others, "stack", functools.partial(moe_steps.make_stack, case), self._key)
+            for name, (program, _) in STACKS.items():
+                lower(ours, name, functools.partial(program, case), stack)
         for case in self._decode_cases() if "decode" in self._args.suites else ():
             lower(ours, (case, _DECODE, OURS), _program(case, _DECODE), operands(case))
             decode = functools.partial(moe_cases.decode, case, _DECODE_STEPS)
@@ -163,6 +190,38 @@ class Benchmark:
                 saved = moe_cases.saved_bytes(case, operands) if task == TRAINING else 0
                 yield tables.row(*dataclasses.astuple(case), task, *rates, f"{saved / _MIB:.0f}")
                 self._profile(f"{case.name}, {task}", candidates[OURS])
+
+    def steps(self) -> Iterator[str]:
+        title = "Forward and backward, relative to the speed in bfloat16"
+        yield _head(title, "Case", "bfloat16, microseconds", *VARIANTS)
+        for case in self._cases:
+            operands = self._programs[case, "operands"](self._key)
+            candidates = {OURS: self._ours(case, TRAINING, operands)}
+            for name, variant in VARIANTS.items():
+                inputs = self._programs[case, variant, "inputs"](operands)
+                candidate = Candidate(self._programs[case, variant], inputs)
+                kind = OURS_FP8 if variant.quantization else OURS
+                candidates[name] = self._checked(case, kind, candidate, operands)
+            times = self._measure(candidates)
+            ratios = (f"{times[name].speed_relative_to(times[OURS]):.3f}" for name in VARIANTS)
+            yield tables.row(case.name, f"{times[OURS].seconds * 1e6:.0f}", *ratios)
+            for name in VARIANTS:
+                self._profile(f"{case.name}, {name}", candidates[name])
+
+    def stack(self) -> Iterator[str]:
+        case, stack = self._typical_case(), self._programs["stack"](self._key)
+        title = f"{moe_steps.LAYERS} layers of {case.name}, for each layer and microbatch"
+        yield _head(title, "Case", "Step", "Microseconds", "Time, to unrolled", "Temporaries, MiB")
+        candidates = {name: Candidate(self._programs[name], (stack,)) for name in STACKS}
+        _check_sums(candidates[moe_steps.SUMMED_IN_PLACE], candidates[moe_steps.SUMMED_BY_XLA])
+        times = self._measure(candidates)
+        for name, (_, microbatches) in STACKS.items():
+            calls = moe_steps.LAYERS * microbatches
+            ratio = times[moe_steps.UNROLLED].speed_relative_to(times[name]) / microbatches
+            memory = self._programs[name].memory_analysis().temp_size_in_bytes / _MIB
+            figures = f"{times[name].seconds / calls * 1e6:.0f}", f"{ratio:.3f}", f"{memory:.0f}"
+            yield tables.row(case.name, name, *figures)
+            self._profile(name, candidates[name], calls)
 
     def decode(self) -> Iterator[str]:
         columns = "Case", "Tokens", "Experts used", "Microseconds a call", "TB/s of their weights"
@@ -253,11 +312,13 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         nargs="+",
         choices=list(CASES),
         default=list(CASES),
-        help="all but decode's and scaling's",
+        help="all but stack's, decode's and scaling's",
     )
     add("--shape", type=_shape, metavar="T,H,F,E,k", help="your own layer, in place of every case")
     add("--runs", type=int, default=3, help="a figure is the median of the runs")
-    add("--rounds", type=int, default=9, help="turns that each candidate takes in a run")
+    add(
+        "--rounds", type=int, default=timing.ROUNDS, help="turns that each candidate takes in a run"
+    )
     add("--profile", action="store_true", help="also list te_jax's time kernel by kernel")
     add("--cublas_router", action="store_true", help="keep XLA from tuning the router's products")
     return parser.parse_args(argv)

@@ -29,6 +29,7 @@ Key = TypeVar("Key")
 # cuBLAS's first guess can be twice too slow for a long reduction, so do not trust it as a baseline.
 CUBLAS_ONLY = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
 
+ROUNDS = 7
 PROFILED_CALLS = 5
 
 # A call this long leaves the others' memory cold, so each of their bursts follows an untimed call.
@@ -71,8 +72,8 @@ def measure(
     candidates: Mapping[Key, Candidate],
     *,
     runs: int = 3,
-    rounds: int = 9,
-    burst_seconds: float = 0.015,
+    rounds: int = ROUNDS,
+    burst_seconds: float = 0.1,
 ) -> dict[Key, Timing]:
     """Times the candidates in turns. A run's time is the median of its rounds."""
     estimates = {key: _estimate_seconds(c, burst_seconds) for key, c in candidates.items()}

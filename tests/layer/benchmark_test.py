@@ -9,7 +9,7 @@ def test_prints_checked_results(capsys, monkeypatch):
     monkeypatch.setattr(moe_layer, "_DECODE_STEPS", 2)
     moe_layer.main(["--shape", "32,32,16,4,2", "--runs", "1", "--rounds", "1"])
     rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("| custom")]
-    assert len(rows) == 10
+    assert len(rows) == 15
 
 
 def test_what_each_case_saves_is_its_preactivations_and_16_bytes_a_slot():

@@ -94,7 +94,7 @@ def layer_suite(args: argparse.Namespace) -> Iterator[str]:
     for name, given in inputs.items():
         _check(name, programs[name](*given), programs[name, "sample"](*given))
     candidates = {name: Candidate(programs[name], given) for name, given in inputs.items()}
-    times = timing.measure(candidates, runs=args.runs, rounds=args.rounds, burst_seconds=0.1)
+    times = timing.measure(candidates, runs=args.runs, rounds=args.rounds)
 
     yield f"\n## {case.name}, forward and backward, at rank {_LAYER_RANK}\n"
     yield tables.head("", "Microseconds", "Time relative to full training", "Temporaries, MiB")
@@ -199,19 +199,25 @@ def model_suite(args: argparse.Namespace) -> Iterator[str]:
 SUITES = {"layer": layer_suite, "model": model_suite}
 
 
-def _shape(text: str) -> Case:
-    return Case("custom", *map(int, text.split(",")))
-
-
 def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--suites", nargs="+", choices=list(SUITES), default=list(SUITES))
-    add("--shape", type=_shape, metavar="T,H,F,E,k", help="your own layer, for both suites")
+    add(
+        "--shape",
+        type=moe_cases.custom_case,
+        metavar="T,H,F,E,k",
+        help="your own layer, for both suites",
+    )
     add("--layers", type=int, default=_GPT_OSS_120B_LAYERS, help="of the model")
     add("--tokens", type=int, help=f"in a step of the model (default: {_GPT_OSS_120B.tokens})")
     add("--runs", type=int, default=3, help="a figure is the median of the runs")
-    add("--rounds", type=int, default=7, help="turns that each of the layer's steps takes in a run")
+    add(
+        "--rounds",
+        type=int,
+        default=timing.ROUNDS,
+        help="turns that each of the layer's steps takes in a run",
+    )
     add("--steps", type=int, default=3, help="of the model in a run")
     add("--profile", action="store_true", help="also list the time on a GPU kernel by kernel")
     args = parser.parse_args(argv)

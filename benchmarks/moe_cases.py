@@ -42,6 +42,11 @@ class Case:
         return (2 if task == FORWARD else 6) * self.tokens * self.top_k * self.weights_per_expert
 
 
+def custom_case(shape: str) -> Case:
+    """From "T,H,F,E,k"."""
+    return Case("custom", *map(int, shape.split(",")))
+
+
 CASES = {
     case.name: case
     for case in (
@@ -130,18 +135,19 @@ def layer(case: Case, task: str, operands: Operands) -> list[Any]:
     return run(functools.partial(_output, case), task, operands)
 
 
+def plain_layer(case: Case, x: jax.Array, params: te.MoEParams) -> jax.Array:
+    """Runs every expert on each token."""
+    matrices = params.experts.wi, params.experts.wo
+    wi, wo = (w.dequantize(x.dtype) if isinstance(w, te.QuantizedWeights) else w for w in matrices)
+    logits = jnp.matmul(x, params.router, preferred_element_type=jnp.float32)
+    weights = jax.nn.softmax(logits, where=logits >= jnp.sort(logits)[:, -case.top_k, None])
+    gate, up = jnp.split(jnp.broadcast_to(x, (len(wi), *x.shape)) @ wi, 2, axis=-1)
+    return (weights.T[..., None] * ((jax.nn.silu(gate) * up) @ wo)).sum(0)
+
+
 def expected_sample(case: Case, operands: Operands) -> list[jax.Array]:
-    """The last tokens' output and gradient, found by running every expert on each of them."""
-    product = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
-
-    def plain(x: jax.Array, params: te.MoEParams) -> jax.Array:
-        logits = product(x, params.router)
-        chosen = logits >= jnp.sort(logits)[:, -case.top_k, None]
-        weights = jax.nn.softmax(logits, where=chosen)
-        copies = jnp.broadcast_to(x, (case.num_experts, *x.shape))
-        gate, up = jnp.split(copies @ params.experts.wi, 2, axis=-1)
-        return (weights.T[..., None] * ((jax.nn.silu(gate) * up) @ params.experts.wo)).sum(0)
-
+    """The last tokens' output and gradient, by `plain_layer`."""
+    plain = functools.partial(plain_layer, case)
     x, dy = operands.x[-_CHECKED_TOKENS:], operands.dy[-_CHECKED_TOKENS:]
     return run(plain, TRAINING, Operands(x, operands.params, dy.astype(jnp.float32)))[:2]
 

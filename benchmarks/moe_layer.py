@@ -288,19 +288,10 @@ class Benchmark:
         if not self._args.profile:
             return
         self._profiles.append(_head(title, "Kernel", "Launches", "Microseconds"))
-        calls = timing.PROFILED_CALLS * layers
-        for kernel, times in timing.kernel_times(candidate).items():
-            launches, microseconds = len(times) / calls, sum(times) / calls / 1e3
-            self._profiles.append(
-                tables.row(f"`{kernel}`", f"{launches:.3g}", f"{microseconds:.1f}")
-            )
+        self._profiles += (tables.row(*row) for row in timing.kernel_rows(candidate, layers))
 
     def profiles(self) -> Iterable[str]:
         return self._profiles
-
-
-def _shape(text: str) -> Case:
-    return Case("custom", *map(int, text.split(",")))
 
 
 def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
@@ -314,7 +305,12 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         default=list(CASES),
         help="all but stack's, decode's and scaling's",
     )
-    add("--shape", type=_shape, metavar="T,H,F,E,k", help="your own layer, in place of every case")
+    add(
+        "--shape",
+        type=moe_cases.custom_case,
+        metavar="T,H,F,E,k",
+        help="your own layer, in place of every case",
+    )
     add("--runs", type=int, default=3, help="a figure is the median of the runs")
     add(
         "--rounds", type=int, default=timing.ROUNDS, help="turns that each candidate takes in a run"

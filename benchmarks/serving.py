@@ -17,7 +17,7 @@ import numpy as np
 
 import te_jax as te
 from benchmarks import moe_torch, serving_humming, tables, timing
-from benchmarks.moe_cases import Case
+from benchmarks.moe_cases import Case, plain_layer
 from benchmarks.timing import Candidate
 
 CASES = {
@@ -56,16 +56,6 @@ def serve(cell: Cell, batches: Sequence[jax.Array], params: te.MoEParams) -> lis
             x, outputs = jax.lax.optimization_barrier((x, outputs))  # One call after another
             outputs.append(te.moe(x, params, cell.case.config)[0])
     return outputs
-
-
-def plain_layer(case: Case, x: jax.Array, params: te.MoEParams) -> jax.Array:
-    """Runs every expert on each token."""
-    matrices = params.experts.wi, params.experts.wo
-    wi, wo = (w.dequantize(x.dtype) if isinstance(w, te.QuantizedWeights) else w for w in matrices)
-    logits = jnp.matmul(x, params.router, preferred_element_type=jnp.float32)
-    weights = jax.nn.softmax(logits, where=logits >= jnp.sort(logits)[:, -case.top_k, None])
-    gate, up = jnp.split(jnp.broadcast_to(x, (len(wi), *x.shape)) @ wi, 2, axis=-1)
-    return (weights.T[..., None] * ((jax.nn.silu(gate) * up) @ wo)).sum(0)
 
 
 def routing_of(case: Case, x: jax.Array, params: te.MoEParams) -> tuple[np.ndarray, np.ndarray]:
@@ -158,10 +148,7 @@ class Benchmark:
         """A kernel that starts early is counted from then on, so the times overlap."""
         title = f"\n## {cell.case.name}, {cell.format}, {cell.tokens} tokens\n"
         self.profiles += [title, tables.head("Kernel", "Launches", "Microseconds")]
-        calls *= timing.PROFILED_CALLS
-        for kernel, times in timing.kernel_times(candidate).items():
-            figures = f"{len(times) / calls:.3g}", f"{sum(times) / calls / 1e3:.1f}"
-            self.profiles.append(tables.row(f"`{kernel}`", *figures))
+        self.profiles += (tables.row(*row) for row in timing.kernel_rows(candidate, calls))
 
 
 def _shape(text: str) -> Case:
@@ -178,7 +165,9 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     add("--batch_invariant", action="store_true", help="also time the layer with that option")
     add("--bandwidth", type=float, default=2.95, help="the floor's TB/s; the default is an H100's")
     add("--runs", type=int, default=3, help="a figure is the median of the runs")
-    add("--rounds", type=int, default=7, help="turns that each candidate takes in a run")
+    add(
+        "--rounds", type=int, default=timing.ROUNDS, help="turns that each candidate takes in a run"
+    )
     add("--burst", type=float, default=0.1, help="the seconds of a turn")
     add("--profile", action="store_true", help="also list te_jax's time kernel by kernel")
     return parser.parse_args(argv)

@@ -127,6 +127,15 @@ def kernel_times(candidate: Candidate) -> dict[str, list[float]]:
     return times
 
 
+def kernel_rows(candidate: Candidate, layers: int) -> list[tuple[str, str, str]]:
+    """Each kernel's name, launches and microseconds, for one of the `layers` in a call."""
+    calls = PROFILED_CALLS * layers
+    return [
+        (f"`{kernel}`", f"{len(times) / calls:.3g}", f"{sum(times) / calls / 1e3:.1f}")
+        for kernel, times in kernel_times(candidate).items()
+    ]
+
+
 def compile_all(
     programs: Mapping[Key, jax.stages.Lowered], options: Mapping[str, Any] | None = None
 ) -> dict[Key, jax.stages.Compiled]:

@@ -10,7 +10,7 @@ from te_jax._src.core.call import Call
 from te_jax._src.core.checks import MAX_ROWS
 from te_jax._src.core.choice import Choice, Target
 from te_jax._src.experts.params import ExpertParams, parts_of
-from te_jax._src.experts.prepared import Prepared, map_prepared
+from te_jax._src.experts.prepared import values_of
 from te_jax._src.experts.spec import ExpertsSpec
 from te_jax._src.formats.blocks import BLOCK
 from te_jax._src.formats.quantized import is_four_bit, is_quantized
@@ -27,7 +27,7 @@ _MOST_FP8_ROWS = 32
 
 def suits(spec: ExpertsSpec, x: Any, top_k: int, params: ExpertParams, all_experts: int) -> bool:
     """Whether the shapes allow it, for x [T, H] and this device's `params` of `all_experts`."""
-    params = _values(params)
+    params = values_of(params)
     wi, (experts, width, hidden) = parts_of(params.wi), params.wo.shape
     if (
         spec.is_composed
@@ -65,7 +65,7 @@ def select(target: Target, call: Call) -> Choice | None:
 
 def as_read(params: ExpertParams, spec: ExpertsSpec) -> ExpertParams:
     """`params` with their matrices rounded, if the recipe says so and they are not yet."""
-    params, format = _values(params), spec.recipe.weights
+    params, format = values_of(params), spec.recipe.weights
 
     def rounded(w: Any, gated: bool = False) -> Any:
         if format is None or is_quantized(w):
@@ -75,7 +75,3 @@ def as_read(params: ExpertParams, spec: ExpertsSpec) -> ExpertParams:
     wi = params.wi
     wi = tuple(map(rounded, wi)) if isinstance(wi, tuple) else rounded(wi, spec.activation.is_gated)
     return dataclasses.replace(params, wi=wi, wo=rounded(params.wo))
-
-
-def _values(params: ExpertParams) -> ExpertParams:
-    return map_prepared(lambda part: part.value if isinstance(part, Prepared) else part, params)

@@ -50,7 +50,7 @@ def _update(update: Any, dtype: Any) -> list[jax.Array]:
     return [or_empty(rows, dtype), *_two(matrices, dtype)]
 
 
-def _or_unwanted(results: Types, count: int, dtype: Any) -> list[jax.ShapeDtypeStruct]:
+def or_unwanted(results: Types, count: int, dtype: Any) -> list[jax.ShapeDtypeStruct]:
     return [*results, jax.ShapeDtypeStruct((0,), dtype)][:count]
 
 
@@ -60,9 +60,7 @@ def _scratch(plan: Plan) -> jax.ShapeDtypeStruct:
 
 def up(results: Types, operands: Any, activation: BuiltIn, call: Call) -> list[jax.Array]:
     x, wi, bi, input_weights, plan, update = operands
-    outputs = native.ffi_call(
-        "te_experts_up", [*_or_unwanted(results, 2, x.dtype), _scratch(plan)]
-    )(
+    outputs = native.ffi_call("te_experts_up", [*or_unwanted(results, 2, x.dtype), _scratch(plan)])(
         x,
         *_two(wi, x.dtype),
         *_two(bi, x.dtype),
@@ -83,7 +81,7 @@ def up_fp8(
     scales = _two([part._scales for part in wi], np.float32)
     # Even when they are unwanted, the pre-activations have the dtype that the kernel rounds to.
     outputs = native.ffi_call(
-        "te_experts_up_fp8", [*_or_unwanted(results, 3, dtype), _scratch(plan)]
+        "te_experts_up_fp8", [*or_unwanted(results, 3, dtype), _scratch(plan)]
     )(
         *rows,
         *(values[0], scales[0], values[1], scales[1]),
@@ -150,7 +148,7 @@ def weight_grad(results: Types, operands: Any, gather_lhs: bool, call: Call) -> 
     scratch = weight_grad_scratch(results[0], plan.row_slots.shape[0])
     return native.ffi_call(
         "te_experts_weight_grad",
-        [*_or_unwanted(results, 2, dtype), scratch],
+        [*or_unwanted(results, 2, dtype), scratch],
         input_output_aliases={4 + part: part for part in range(len(initial or ()))},
     )(
         lhs,

@@ -16,7 +16,7 @@ from te_jax._src.experts import quantized
 from te_jax._src.experts.activations import Own, activate, activate_rows
 from te_jax._src.experts.lora import LoRA
 from te_jax._src.experts.params import ExpertParams
-from te_jax._src.experts.prepared import Prepared, map_prepared, transposed_of
+from te_jax._src.experts.prepared import Prepared, transposed_of, values_of
 from te_jax._src.experts.primitives import Down, DownGrad, InputGrad, Up, WeightGrad
 from te_jax._src.experts.products import product_in_recipe
 from te_jax._src.experts.spec import ExpertsSpec
@@ -72,7 +72,7 @@ class Batch:
         if spec.is_composed:
             rows, kept = self._composed(spec, params, lora, before), None
         else:
-            rows, kept = self._in_stages(spec, _values(params), _values(lora), before, keep)
+            rows, kept = self._in_stages(spec, values_of(params), values_of(lora), before, keep)
         y = sum_slots(rows, self.plan, after, into, call=spec.call)
         return y, spec.call.named(kept, PREACTIVATION_NAME) if keep else None
 
@@ -87,7 +87,7 @@ class Batch:
         weight_grad: Callable[..., Any] = stages.weight_grad,
     ) -> Gradients:
         """Adds to `into`, unless the passes are composed. `weight_grad` may replace that stage."""
-        x, plan, call, values = self.x, self.plan, spec.call, _values(params)
+        x, plan, call, values = self.x, self.plan, spec.call, values_of(params)
         before, after = self._weights(spec)
 
         def add_to(total: Any, wrt: tuple[Prepared, ...], *factors: Any, gather_lhs: bool) -> Any:
@@ -97,7 +97,7 @@ class Batch:
             operands = WeightGrad(factors[0], factors[1], total, plan)
             return weight_grad(operands, spec, gather_lhs=gather_lhs, dtype=dtype, parts=len(wrt))
 
-        updates, dlora = Updates(_values(lora), plan, spec), None
+        updates, dlora = Updates(values_of(lora), plan, spec), None
         down = DownGrad(dy, values.wo[0], kept.preactivation, after, plan, updates.of_down_grad(dy))
         if spec.recipe.weights:
             down, wi = down._replace(wo=transposed_of(params.wo)), transposed_of(params.wi)
@@ -190,10 +190,6 @@ class Batch:
             operands = WeightGrad(columns, dy, None, self.plan)
             dbo = (stages.weight_grad(operands, spec, gather_lhs=False, dtype=wide)[0][:, 0],)
         return dbi, dbo
-
-
-def _values(params: Any) -> Any:
-    return map_prepared(lambda prepared: prepared.value, params)
 
 
 def _add(old: Any, new: Any) -> Any:

@@ -46,8 +46,7 @@ def reading(
     def field(name: str) -> tuple[Prepared, ...]:
         parts = []
         for own, other in zip(*(parts_of(getattr(p, name)) for p in (params, values)), strict=True):
-            value = other.value if isinstance(other, Prepared) else other
-            parts.append(dataclasses.replace(_as_prepared(own), value=value))
+            parts.append(dataclasses.replace(_as_prepared(own), value=values_of(other)))
         return dataclasses.replace(parts[0], transposed=getattr(transposed, name, None)), *parts[1:]
 
     wi, (wo,) = field("wi"), field("wo")
@@ -147,6 +146,11 @@ def as_wide_cotangent(of: Prepared, sums: jax.Array) -> Prepared:
 def map_prepared(function: Callable[..., Any], params: Any, *others: Any) -> Any:
     """`jax.tree.map` that takes each `Prepared` whole."""
     return jax.tree.map(function, params, *others, is_leaf=lambda node: isinstance(node, Prepared))
+
+
+def values_of(tree: Any) -> Any:
+    """`tree`, with each `Prepared` replaced by its value."""
+    return map_prepared(lambda part: part.value if isinstance(part, Prepared) else part, tree)
 
 
 def without_trained(tree: Any) -> Any:

@@ -167,10 +167,6 @@ class ChunkReceiver {
   __device__ void Acquire() { shared_.chunks.WaitFull(position_); }
   __device__ void Release() { ArriveForWarp(shared_.chunks.Empty(position_++)); }
 
-  // `Release` in two steps, between which the next chunk is acquired.
-  __device__ void Keep() { ++position_; }
-  __device__ void ReleasePrevious() { ArriveForWarp(shared_.chunks.Empty(position_ - 1)); }
-
   __device__ Vector* Strip(int strip) const {
     return shared_.ChunkAt(position_).rows[strip * G::kChunkRows];
   }

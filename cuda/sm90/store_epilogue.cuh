@@ -12,11 +12,9 @@
 
 namespace te_jax::sm90 {
 
-// Writes the product as it is. Results of type T go through shared memory and leave by TMA. Partial
-// tiles, and the fp32 results of all but weight gradients, leave straight from the registers.
-//
-// TMA itself adds a weight gradient to an earlier fp32 result, in L2. Each element gets one term,
-// so the bits never vary.
+// Writes the product as it is. Results of type T go through shared memory, and leave it by TMA
+// unless they are floats. Partial tiles, and the fp32 results of all but weight gradients, leave
+// straight from the registers.
 //
 // A weight gradient may have two results. Its strips are then gated, and each half of a tile goes
 // to a result of its own.
@@ -85,43 +83,10 @@ struct StoreEpilogue {
                              : WriteZeros<T, G, kThreads>(share, thread);
     }
     if (FromRegisters() || (kWeightGrad && share.tile.partial != kNoPartial)) return;
-    if (kFloats && accumulate) PrefetchEarlierResult<G, kWarps>(share, warp);
-
-    using Shape = ChunkShape<Receiver::kDivided, T>;
-    int end = FirstRow(share);
-    for (int left = share.rows.size; left > 0; left -= Shape::kRows) {
-      const int rows = Min(left, Shape::kRows);
-      end += rows;
-      receiver.Acquire();
-      const bool elected = cute::elect_one_sync();
-      if (elected) {
-        cute::tma_store_fence();
-        for (int box = warp; box < Shape::kBoxes; box += kWarps) {
-          const int in_tile = G::FirstStrip(share) * kBlockSize + box * Shape::kBoxColumns;
-          const int result = ResultOf(in_tile), column = Origin(share, result) + in_tile;
-          if (column >= columns) continue;
-          const Vector* from =
-              receiver.Strip(0) + box * Shape::kRows * kSwizzleBytes / sizeof(Vector);
-          const int top = Shape::kRows - rows;
-          if (kFloats && accumulate) {
-            cute::SM90_TMA_REDUCE_ADD_3D::copy(&windows[result], from, column, top, end);
-          } else {
-            cute::SM90_TMA_STORE_3D::copy(&windows[result], from, column, top, end);
-          }
-        }
-        cute::tma_store_arrive();
-        // The math warps wait for floats to leave, so each chunk starts before the last is done.
-        cute::tma_store_wait<kFloats ? 1 : 0>();
-      }
-      if constexpr (kFloats) {
-        if (left < share.rows.size) receiver.ReleasePrevious();
-        if (left > Shape::kRows) {
-          receiver.Keep();
-          continue;
-        }
-        if (elected) cute::tma_store_wait<0>();
-      }
-      receiver.Release();
+    if constexpr (kFloats) {
+      StoreFloats<kWarps>(share, warp, receiver);
+    } else {
+      StoreByTma<kWarps>(share, warp, receiver);
     }
   }
 
@@ -129,20 +94,98 @@ struct StoreEpilogue {
   template <Divided kDivided, typename Problem>
   Status InitResults(const Problem& problem, int64_t rows) {
     columns = problem.n;
-    if (FromRegisters()) return Status::Ok();
-    constexpr int kRows = ChunkShape<kDivided, T>::kRows;
+    if (kFloats || FromRegisters()) return Status::Ok();
+    constexpr int kRows = Geometry<kDivided>::kChunkRows;
     for (int result = 0; result < kResults; ++result) {
       const T* before_start = static_cast<T*>(out[result]) - kRows * problem.n;
-      TE_RETURN_IF_ERROR(
-          EncodeTensorMap({before_start, rows + 1, kRows, columns, columns, columns, kFloats},
-                          kRows, &windows[result]));
+      TE_RETURN_IF_ERROR(EncodeTensorMap({before_start, rows + 1, kRows, columns, columns}, kRows,
+                                         &windows[result]));
     }
     return Status::Ok();
   }
 
   TE_HOST_DEVICE bool FromRegisters() const { return !kWeightGrad && fp32; }
 
-  // Asked for while the tile is multiplied, it is in L2 when the additions come.
+  template <int kWarps, typename Receiver>
+  __device__ __forceinline__ void StoreByTma(const Share& share, int warp,
+                                             Receiver& receiver) const {
+    using G = typename Receiver::G;
+    int end = FirstRow(share);
+    for (int left = share.rows.size; left > 0; left -= G::kChunkRows) {
+      const int rows = Min(left, G::kChunkRows);
+      end += rows;
+      receiver.Acquire();
+      if (cute::elect_one_sync()) {
+        cute::tma_store_fence();
+        for (int strip = warp; strip < G::kStrips; strip += kWarps) {
+          const int in_tile = (G::FirstStrip(share) + strip) * kBlockSize,
+                    result = ResultOf(in_tile);
+          const int column = Origin(share, result) + in_tile;
+          if (column >= columns) break;
+          cute::SM90_TMA_STORE_3D::copy(&windows[result], receiver.Strip(strip), column,
+                                        G::kChunkRows - rows, end);
+        }
+        cute::tma_store_arrive();
+        cute::tma_store_wait<0>();
+      }
+      receiver.Release();
+    }
+  }
+
+  // A warp takes a piece of a chunk at a time, and eight lanes a row of a box. TMA could add to
+  // the earlier result too, but L2 makes such additions at only about 1 TB/s.
+  template <int kWarps, typename Receiver>
+  __device__ __forceinline__ void StoreFloats(const Share& share, int warp,
+                                              Receiver& receiver) const {
+    using G = typename Receiver::G;
+    using Shape = ChunkShape<Receiver::kDivided, float>;
+    // The two warps of a product that gathers nothing have registers for only half as many.
+    constexpr int kTurns = 2 * kWarps, kRowsAtOnce = 4, kPiece = kTurns * kRowsAtOnce;
+    if (accumulate) PrefetchEarlierResult<G, kWarps>(share, warp);
+#pragma unroll 1
+    for (int top = 0; top < share.rows.size; top += Shape::kRows) {
+#pragma unroll 1
+      for (int begin = warp * kPiece; begin < Shape::kBoxes * Shape::kRows;
+           begin += kWarps * kPiece) {
+        const int first =
+            G::FirstStrip(share) * kBlockSize + begin / Shape::kRows * Shape::kBoxColumns;
+        const int result = ResultOf(first), column = first + Lane() % 8 * 4;
+        const int row = top + begin % Shape::kRows + Lane() / 8;
+        const int rows_left = share.rows.size - row,
+                  columns_left = ColumnsLeft(share, result) - column;
+        float* own = Corner<float>(share, result) + int64_t{row} * columns + column;
+        const auto for_each = [&](auto visit) TE_INLINE {
+          int stride = columns;
+          asm volatile(
+              ""
+              : "+r"(stride));  // Otherwise every address stays in registers, and they spill.
+#pragma unroll
+          for (int turn = 0; turn < kTurns; ++turn) {
+            const int down = turn * kRowsAtOnce % Shape::kRows;
+            const int across = turn * kRowsAtOnce / Shape::kRows * Shape::kBoxColumns;
+            auto* address = reinterpret_cast<float4*>(own + int64_t{down} * stride + across);
+            visit(turn, address, down < rows_left && across < columns_left);
+          }
+        };
+        float4 sums[kTurns] = {};
+        for_each([&](int turn, const float4* address, bool is_inside) {
+          if (is_inside && accumulate) sums[turn] = __ldcs(address);
+        });
+        receiver.Acquire();
+        const auto* terms = reinterpret_cast<const float4*>(receiver.Strip(0)) + begin * 8;
+        for_each([&](int turn, float4* address, bool is_inside) {
+          if (!is_inside) return;
+          const int in_octet = turn % 2 * kRowsAtOnce + Lane() / 8;
+          const float4 a = sums[turn],
+                       b = terms[(turn / 2 * 8 + in_octet) * 8 + Swizzle(in_octet, Lane() % 8)];
+          __stcs(address, float4{a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w});
+        });
+      }
+      receiver.Release();
+    }
+  }
+
+  // Asked for while the tile is multiplied, it is in L2 when it is loaded.
   template <typename G, int kWarps>
   __device__ void PrefetchEarlierResult(const Share& share, int warp) const {
     constexpr int kColumns = G::kStrips * kBlockSize / kResults;

@@ -22,18 +22,16 @@ Status EncodeTensorMap(const MatrixStack& stack, int box_rows, CUtensorMap* map)
   static const Encoder encode = FindEncoder();
   if (!encode) return Status::Internal("The CUDA driver has no cuTensorMapEncodeTiled");
 
-  const int64_t element_bytes = stack.has_floats ? 4 : 2;
-  const auto type =
-      stack.has_floats ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  constexpr int64_t kElementBytes = 2;
   const cuuint64_t sizes[] = {cuuint64_t(stack.columns), cuuint64_t(stack.rows),
                               cuuint64_t(stack.count)};
-  const cuuint64_t strides[] = {cuuint64_t(stack.row_stride * element_bytes),
-                                cuuint64_t(stack.stride * element_bytes)};
-  const cuuint32_t box[] = {cuuint32_t(128 / element_bytes), cuuint32_t(box_rows), 1};
+  const cuuint64_t strides[] = {cuuint64_t(stack.row_stride * kElementBytes),
+                                cuuint64_t(stack.stride * kElementBytes)};
+  const cuuint32_t box[] = {64, cuuint32_t(box_rows), 1};
   const cuuint32_t steps[] = {1, 1, 1};
   const CUresult result =
-      encode(map, type, 3, const_cast<void*>(stack.data), sizes, strides, box, steps,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+      encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<void*>(stack.data), sizes, strides,
+             box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
              CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result == CUDA_SUCCESS) return Status::Ok();
   return Status::Internal("cuTensorMapEncodeTiled failed with error " + std::to_string(result));

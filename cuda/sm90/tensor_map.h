@@ -8,7 +8,7 @@
 
 namespace te_jax::sm90 {
 
-// A stack of row-major matrices of 16-bit elements, or of floats. The matrices may overlap.
+// A stack of row-major matrices of 16-bit elements. The matrices may overlap.
 struct MatrixStack {
   const void* data;
   int64_t count;
@@ -16,10 +16,9 @@ struct MatrixStack {
   int64_t columns;
   int64_t stride;  // Between matrices, in elements.
   int64_t row_stride = columns;
-  bool has_floats = false;
 };
 
-// Describes copies of `box_rows` x 128 bytes, which lie in shared memory with the 128-byte swizzle.
+// Describes loads of `box_rows` x 64 elements into shared memory with the 128-byte swizzle.
 // Whatever lies outside the matrix reads as zero.
 Status EncodeTensorMap(const MatrixStack& stack, int box_rows, CUtensorMap* map);
 

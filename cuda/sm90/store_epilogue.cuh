@@ -141,9 +141,12 @@ struct StoreEpilogue {
     using Shape = ChunkShape<Receiver::kDivided, float>;
     // The two warps of a product that gathers nothing have registers for only half as many.
     constexpr int kTurns = 2 * kWarps, kRowsAtOnce = 4, kPiece = kTurns * kRowsAtOnce;
-    if (accumulate) PrefetchEarlierResult<G, kWarps>(share, warp);
+    // The whole tile's would push the operands out of L2.
+    constexpr int kAhead = 2 * Shape::kRows;
+    if (accumulate) PrefetchEarlierResult<G, kWarps>(share, warp, 0, kAhead);
 #pragma unroll 1
     for (int top = 0; top < share.rows.size; top += Shape::kRows) {
+      if (accumulate) PrefetchEarlierResult<G, kWarps>(share, warp, top + kAhead, Shape::kRows);
 #pragma unroll 1
       for (int begin = warp * kPiece; begin < Shape::kBoxes * Shape::kRows;
            begin += kWarps * kPiece) {
@@ -156,9 +159,8 @@ struct StoreEpilogue {
         float* own = Corner<float>(share, result) + int64_t{row} * columns + column;
         const auto for_each = [&](auto visit) TE_INLINE {
           int stride = columns;
-          asm volatile(
-              ""
-              : "+r"(stride));  // Otherwise every address stays in registers, and they spill.
+          // Otherwise every address stays in registers, and they spill.
+          asm volatile("" : "+r"(stride));
 #pragma unroll
           for (int turn = 0; turn < kTurns; ++turn) {
             const int down = turn * kRowsAtOnce % Shape::kRows;
@@ -185,9 +187,9 @@ struct StoreEpilogue {
     }
   }
 
-  // Asked for while the tile is multiplied, it is in L2 when it is loaded.
+  // Asks L2 for `rows` of the share's rows, from `top` on.
   template <typename G, int kWarps>
-  __device__ void PrefetchEarlierResult(const Share& share, int warp) const {
+  __device__ void PrefetchEarlierResult(const Share& share, int warp, int top, int rows) const {
     constexpr int kColumns = G::kStrips * kBlockSize / kResults;
 #pragma unroll
     for (int result = 0; result < kResults; ++result) {
@@ -195,7 +197,7 @@ struct StoreEpilogue {
       const int count = Min(kColumns, ColumnsLeft(share, result) - first);
       if (count <= 0) return;
 #pragma unroll 1
-      for (int row = warp; row < share.rows.size; row += kWarps) {
+      for (int row = top + warp; row < Min(top + rows, share.rows.size); row += kWarps) {
         PrefetchIntoL2(Corner<T>(share, result) + int64_t{row} * columns + first,
                        count * sizeof(T));
       }

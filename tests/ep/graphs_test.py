@@ -75,6 +75,28 @@ def test_explain_says_that_an_exchange_with_nothing_to_overlap_is_synchronous():
         assert "synchronous on the compute stream" in call.reason
 
 
+@pytest.mark.parametrize("wrap", [lambda layer: layer, layers.remat], ids=["saved", "named"])
+def test_xla_only_fills_the_preactivations_that_a_scan_stacks_and_in_32_bits(wrap):
+    def loss(x, stacked):
+        layer = wrap(lambda x, params: (te.moe(x, params, CONFIG)[0], None))
+        return jax.lax.scan(layer, x, stacked)[0].sum()
+
+    keys = jax.random.split(jax.random.key(0), 3)
+    stacked = jax.eval_shape(jax.vmap(lambda key: te.init_moe(key, CONFIG, "bfloat16")), keys)
+    sharding = jax.sharding.SingleDeviceSharding(virtual_h100.devices(8)[0])
+    types = jax.ShapeDtypeStruct((500, 256), "bfloat16"), stacked
+    types = jax.tree.map(lambda t: t.update(sharding=sharding), types)
+    with te.config.compute_capability("9.0"):
+        compiled = jax.jit(jax.grad(loss, (0, 1))).lower(*types).compile(timing.CUBLAS_ONLY)
+    written = [
+        op.arrays[0]
+        for op, _ in hlo.Module(compiled.as_text()).walk()
+        if op.opcode == "copy" or (op.opcode == "fusion" and "kind=kCustom" not in op.rest)
+        if 1000 in op.arrays[0][1] and op.largest >= 1000 * 64
+    ]
+    assert written == [("u32", [3, 1000, 64])]
+
+
 def test_the_gpu_compiler_refuses_a_target_of_another_revision():
     mesh = layers.make_mesh(devices=virtual_h100.devices(8), ep=1)
     x = jax.ShapeDtypeStruct((4,), "float32")

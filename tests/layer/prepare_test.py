@@ -112,7 +112,7 @@ def test_fp8s_backward_pass_moves_no_rows_or_weights_in_xla():
     lines = [line for line in text.splitlines() if any(part in line for part in large)]
     lines = [line for line in lines if "-> tensor<0x" not in line and ": tensor<f8" not in line]
     operations = {word for line in lines for word in line.split() if word.startswith("stablehlo.")}
-    assert operations == {"stablehlo.custom_call", "stablehlo.reshape"}
+    assert operations == {"stablehlo.custom_call", "stablehlo.reshape", "stablehlo.bitcast_convert"}
 
 
 @pytest.mark.parametrize("config", [CAST, FP8], ids=["cast", "fp8"])

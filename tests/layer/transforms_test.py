@@ -99,7 +99,7 @@ def saved_shapes(function, *args):
 WIDE = dataclasses.replace(PLAIN, hidden_size=40)
 WIDE_INPUTS = normal(10, 40, dtype="bfloat16"), random_params(WIDE, "bfloat16")
 ROUTING = ["f32[10,2]", "i32[10,2]", "i32[10,2]", "i32[20]", "i32[4]"]
-PREACTIVATION = ["bf16[20,16]"]
+PREACTIVATION = ["u32[20,8]"]  # Of bf16[20,16]
 
 
 def wide_layer(x, params):
@@ -107,7 +107,7 @@ def wide_layer(x, params):
 
 
 def test_only_the_routing_and_the_preactivations_are_saved():
-    assert saved_shapes(wide_layer, *WIDE_INPUTS) == PREACTIVATION + ROUTING
+    assert saved_shapes(wide_layer, *WIDE_INPUTS) == ROUTING + PREACTIVATION
 
 
 @each(

@@ -72,10 +72,7 @@ class BatchInRounds(Batch):
         weight_grad: Callable[..., Any] | None = None,
     ) -> Gradients:
         def add_round(number: jax.Array, total: Gradients) -> Gradients:
-            batch, whole = (
-                self._round(number),
-                restored(params, dy.shape[1], kept.preactivation.shape[1]),
-            )
+            batch, whole = self._round(number), restored(params, dy.shape[1], kept.width)
             _, recomputed = batch.forward(spec, whole, lora, keep=True)
             return batch.backward(spec, params, lora, recomputed, dy, total, _add_weight_grad)
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.lax import bitcast_convert_type
 
 from te_jax._src.core.arrays import take
 from te_jax._src.core.dtypes import wide_dtype
@@ -29,6 +30,7 @@ from te_jax._src.permute.primitives import gather_rows, slot_dots, sum_slots
 
 # The fewest columns that the fused weight gradient can address.
 _NARROWEST_OPERAND = 8
+_WORD = jnp.uint32
 
 
 class Gradients(NamedTuple):
@@ -41,10 +43,28 @@ class Gradients(NamedTuple):
 
 
 class Kept(NamedTuple):
-    """What a forward pass keeps for the backward pass."""
+    """What a forward pass keeps for the backward pass.
 
-    preactivation: Any  # [R, W]
-    thin: Any = None  # With LoRA, the rows of both products' updates
+    `scan` first fills what it stacks with zeros, which XLA does twice as fast in 32 bits. So pairs
+    of 16-bit pre-activations are seen as words, which on a GPU moves nothing.
+    """
+
+    stored: Any  # The pre-activations [R, W], or uint32 [R, W / 2]
+    thin: Any  # With LoRA, the rows of both products' updates
+
+    @classmethod
+    def of(cls, preactivation: jax.Array, thin: Any = None) -> "Kept":
+        rows, width = preactivation.shape
+        if preactivation.dtype.itemsize != 2 or width % 2 != 0:
+            return cls(preactivation, thin)
+        return cls(bitcast_convert_type(preactivation.reshape(rows, width // 2, 2), _WORD), thin)
+
+    @property
+    def width(self) -> int:
+        return self.stored.shape[1] * (2 if self.stored.dtype == _WORD else 1)
+
+    def preactivation(self, dtype: Any) -> jax.Array:
+        return bitcast_convert_type(self.stored, dtype).reshape(self.stored.shape[0], self.width)
 
 
 @jax.tree_util.register_dataclass
@@ -98,7 +118,8 @@ class Batch:
             return weight_grad(operands, spec, gather_lhs=gather_lhs, dtype=dtype, parts=len(wrt))
 
         updates, dlora = Updates(values_of(lora), plan, spec), None
-        down = DownGrad(dy, values.wo[0], kept.preactivation, after, plan, updates.of_down_grad(dy))
+        pre = kept.preactivation(dy.dtype)
+        down = DownGrad(dy, values.wo[0], pre, after, plan, updates.of_down_grad(dy))
         if spec.recipe.weights:
             down, wi = down._replace(wo=transposed_of(params.wo)), transposed_of(params.wi)
             dpre, weighted, row_dots, drows = quantized.down_and_input_grads(down, wi, spec)
@@ -146,7 +167,7 @@ class Batch:
             hidden, *kept = stages.up(up, spec, keep_preactivation=keep)
             down = Down(hidden, wo, bo, plan, updates.of_down(hidden))
             thin = lora and (up.update.rows, down.update.rows)
-            return stages.down(down, spec), Kept(kept[0], thin) if keep else None
+            return stages.down(down, spec), Kept.of(kept[0], thin) if keep else None
         if self.rounded is None:
             up = up._replace(x=quantized.quantize_rows(x, plan, spec))
         else:
@@ -154,7 +175,7 @@ class Batch:
         rows, *kept = quantized.up(up, spec, dtype=x.dtype, keep_preactivation=keep)
         options = {"call": spec.call, "out_dtype": x.dtype}
         outputs = quantized_gemm.product(rows, wo, plan.group_sizes, None, bo, **options)
-        return outputs, Kept(kept[0]) if keep else None
+        return outputs, Kept.of(kept[0]) if keep else None
 
     def _composed(
         self, spec: ExpertsSpec, params: ExpertParams, lora: Any, input_weights: Any

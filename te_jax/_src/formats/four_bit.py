@@ -54,7 +54,10 @@ class Packed:
         words = self.words.mT[..., None, :, None, :]
         codes = (words >> _shifts(words.ndim)) & 15  # [..., K / 32, j, t, h, N]
         if self.scales.dtype == np.uint8:
-            values, scales = _from_e2m1(codes), _from_e8m0(self.scales)
+            # The least scale, 2^-127, is subnormal, and XLA flushes those on a CPU.
+            values = _from_e2m1(codes)
+            values = jnp.where(self.scales[..., None, None, None, :] == 0, values / 2, values)
+            scales = _from_e8m0(jnp.maximum(self.scales, 1))
         else:
             values = codes.astype(jnp.float32) - _INT4_OFFSET
             scales = self.scales.astype(jnp.float32)
@@ -120,7 +123,6 @@ def _from_e2m1(codes: jax.Array) -> jax.Array:
 
 
 def _from_e8m0(exponents: jax.Array) -> jax.Array:
-    """The least, 2^-127, counts as zero: it is subnormal, and XLA flushes those on a CPU."""
     powers = _as_float(exponents.astype(jnp.uint32) << _MANTISSA_BITS)
     return jnp.where(exponents == _E8M0_NAN, np.float32(np.nan), powers)
 

@@ -6,19 +6,10 @@
 #include "cc/base/activations.h"
 #include "cc/base/constant.h"
 #include "cuda/common/elements.cuh"
+#include "cuda/serving/down_grad.cuh"
 #include "cuda/serving/ring.cuh"
 
 namespace te_jax::serving {
-
-// A warpgroup's rounded result, on its way from columns in registers to rows in memory.
-template <int kRows>
-struct Staging {
-  static constexpr int kVectors = 2 * kStripColumns / kVectorSize;
-
-  Vector vectors[kRows][kVectors];
-
-  __device__ Vector& At(int row, int vector) { return vectors[row][Swizzle(row, vector)]; }
-};
 
 // One thread's part in finishing a piece of work. Make it before the products: it loads the biases.
 template <typename Weights>
@@ -40,6 +31,9 @@ class Epilogue {
       biases_[i] = IsWide() ? static_cast<const uint32_t*>(m.bias)[at]
                             : static_cast<const uint16_t*>(m.bias)[at];
     }
+    if constexpr (Weights::kIsTransposed) {
+      if (p.problem.down_grad.pre) row_weights_ = OwnDownGrad().Start();
+    }
   }
 
   __device__ __forceinline__ void Finish(Sums<S::kRows>& sums, Staged& staged) {
@@ -54,7 +48,12 @@ class Epilogue {
     Stage(sums, staged);
     SyncWarpgroup(warpgroup_);
     if (p_.problem.out) Store(staged);
-    if (p_.problem.act) {
+    if constexpr (Weights::kIsTransposed) {
+      if (!p_.problem.down_grad.pre) return;
+      Activations::With(p_.problem.down_grad.activation.row, [&](auto function) TE_INLINE {
+        OwnDownGrad().template Finish<decltype(function)>(staged, row_weights_);
+      });
+    } else if (p_.problem.act) {
       Activations::With(p_.problem.activation.row,
                         [&](auto function) TE_INLINE { Activate<decltype(function)>(staged); });
     }
@@ -78,6 +77,9 @@ class Epilogue {
   }
   __device__ int OwnColumn(int strip, int c) const {
     return ColumnAt(Weights::Offset(warp_, strip) + 8 * c + lane_ / 4);
+  }
+  __device__ DownGrad<T> OwnDownGrad() const {
+    return {p_.problem.down_grad, work_, ColumnAt(0), Thread()};
   }
   __device__ int OwnRow(int element) const { return element / 4 * 8 + lane_ % 4 * 2 + element % 2; }
 
@@ -179,6 +181,7 @@ class Epilogue {
   const int warp_;
   int lane_;
   uint32_t biases_[4];  // Their bits, by strip and then by column.
+  float row_weights_ = 1;
 };
 
 }  // namespace te_jax::serving

@@ -3,21 +3,23 @@
 #include <cuda_bf16.h>
 
 #include <cstdint>
-#include <cute/arch/copy_sm75.hpp>
-#include <cute/arch/mma_sm80.hpp>
 #include <type_traits>
 #include <utility>
+#include <variant>
 
 #include "cc/base/serving/four_bit.h"
 #include "cuda/common/elements.cuh"
+#include "cuda/serving/instructions.cuh"
 #include "cuda/serving/kernel.cuh"
 
 // 4-bit weights, which the math warps widen in registers. A `Format` provides:
 //
-//   Stored, Scale     the type of a scale in memory, and the 16-bit one that holds its value
-//   Values(word, j)   two of a word's values, as bf16
-//   Twice(scale)      a scale in both halves of a register
-//   Two(address)      two neighbouring scales in the halves of a register
+//   Stored, Scale    the type of a scale in memory, and the 16-bit one that holds its value
+//   Twice(scale)     a scale in both halves of a register, in a form of the format's own
+//   Two(address)     two neighbouring scales in the halves of a register, in the same form
+//   Weights<T, kSmall>(word, j, scales)
+//                    two of a word's values times those, rounded once to T
+//   kLargeBits       the bits that mark a large scale, in four stored bytes. With kSmall, none is.
 namespace te_jax::serving {
 
 __device__ __forceinline__ uint32_t MultiplyBf16(uint32_t a, uint32_t b) {
@@ -31,11 +33,16 @@ struct FourBitWeights {
   using Element = T;
   using S = Shape<kRows>;
   using Stored = typename Format::Stored;
-  // Otherwise the values go through fp32, so that they too are rounded once.
+  // The usual types. With others the weights go through fp32.
   static constexpr bool kInBf16 =
       std::is_same_v<T, __nv_bfloat16> && std::is_same_v<typename Format::Scale, __nv_bfloat16>;
+  static constexpr bool kIsTransposed = kTransposed, kTakesUpdate = true;
+  static constexpr bool kHasHelpers = kRows == kShortTile;
   static constexpr int kDepth = kRows == kShortTile ? 128 : 64;
-  static constexpr int kMostBlocks = S::kIsTall ? 1 : kRows == kShortTile ? 4 : 3;
+  static constexpr int kMostBlocks = S::kIsTall             ? 1
+                                     : kRows == kHighTile   ? 2
+                                     : kRows == kMediumTile ? 3
+                                                            : 4;
   // Each height is a copy of the mainloop, which the rarer types do not repay.
   static constexpr int kHeightStep = !kInBf16 ? Min(kRows, 64) : S::kIsTall ? kRowTileStep : 8;
 
@@ -49,7 +56,7 @@ struct FourBitWeights {
     Vector words[S::kWarpgroups][kBoxes][kGroups][kStripColumns];
     Stored scales[S::kWarpgroups][kBoxes][kGroups][kStripColumns];
   };
-  struct Spare {};
+  using Spare = std::conditional_t<kHasHelpers, HelpersSums, std::monostate>;
 
   __device__ static int Offset(int warp, int strip) {
     return kTransposed ? four_bit::kGroup * warp + 16 * strip : strip * kStripColumns + 16 * warp;
@@ -74,10 +81,10 @@ struct FourBitWeights {
   template <int kHeight>
   __device__ __forceinline__ static void Multiply(Cursor<Stage>& ring, Spare&, int steps, int warp,
                                                   Sums<kRows>& sums) {
-    if constexpr (S::kIsTall) {
-      MultiplyAsWarpgroup<kHeight>(ring, steps, warp, sums);
-    } else {
+    if constexpr (kRows == kShortTile) {
       MultiplyAsWarp<kHeight>(ring, steps, warp, sums);
+    } else {
+      MultiplyAsWarpgroup<kHeight>(ring, steps, warp, sums);
     }
   }
 
@@ -90,76 +97,96 @@ struct FourBitWeights {
   template <int kHeight>
   __device__ __forceinline__ static void MultiplyAsWarp(Cursor<Stage>& ring, int steps, int warp,
                                                         Sums<kRows>& sums) {
-    using Instruction =
-        std::conditional_t<std::is_same_v<T, __half>, cute::SM80_16x8x16_F32F16F16F32_TN,
-                           cute::SM80_16x8x16_F32BF16BF16F32_TN>;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ring.Advance()) {
       const Stage& stage = ring.WaitFull();
+      Batch next = Read(stage, warp, 0);
+      WithSmallness(LargeBits(stage, warp), [&](auto is_small) TE_INLINE {
 #pragma unroll
-      for (int index = 0; index < kBatches; ++index) {
-        uint32_t pairs[4][4];
-        Widen(Read(stage, warp, index), pairs);
+        for (int index = 0; index < kBatches; ++index) {
+          const Batch batch = next;
+          if (index + 1 < kBatches) next = Read(stage, warp, index + 1);
+          uint32_t pairs[4][4];
+          Widen<is_small.value>(batch, pairs);
 #pragma unroll
-        for (int top = 0; top < kHeight; top += 8) {
-          const int row = top + Lane() % 8, vector = index % 2 * 4 + Lane() / 8;
-          uint32_t b[4];
-          cute::SM75_U32x4_LDSM_N::copy(
-              reinterpret_cast<const cute::uint128_t&>(
-                  stage.rows[index / 2].vectors[row][Swizzle(row, vector)]),
-              b[0], b[1], b[2], b[3]);
+          for (int top = 0; top < kHeight; top += 8) {
+            const int row = top + Lane() % 8, vector = index % 2 * 4 + Lane() / 8;
+            uint32_t b[4];
+            LoadMatrices(stage.rows[index / 2].vectors[row][Swizzle(row, vector)], b);
 #pragma unroll
-          for (int i = 0; i < 4; ++i) {
-            const int strip = i % 2, k = i / 2 * 2;
-            const uint32_t *low = pairs[2 * strip], *high = pairs[2 * strip + 1];
-            float* s = sums[strip] + top / 2;
-            Instruction::fma(s[0], s[1], s[2], s[3], low[k], high[k], low[k + 1], high[k + 1], b[k],
-                             b[k + 1], s[0], s[1], s[2], s[3]);
+            for (int i = 0; i < 4; ++i) {
+              const int strip = i % 2, k = i / 2 * 2;
+              const uint32_t *low = pairs[2 * strip], *high = pairs[2 * strip + 1];
+              Mma<T>({low[k], high[k], low[k + 1], high[k + 1]}, b + k, sums[strip] + top / 2);
+            }
           }
         }
-      }
-      ring.Release(ring.slot());
+      });
+      ring.ReleaseAfterLoads();
     }
   }
 
-  // One batch is widened while the one before is multiplied.
+  // A warpgroup widens while the others multiply.
   template <int kHeight>
   __device__ __forceinline__ static void MultiplyAsWarpgroup(Cursor<Stage>& ring, int steps,
                                                              int warp, Sums<kRows>& sums) {
-    uint32_t pairs[2][4][4];
-    const Stage* stage = &ring.WaitFull();
-    Widen(Read(*stage, warp, 0), pairs[0]);
+    static_assert(kBatches == 2);
+    const Stage* stage;
+    Batch batches[kBatches];
+    uint32_t large_bits;
+    const auto read = [&]() TE_INLINE {
+      large_bits = LargeBits(*stage, warp);
+#pragma unroll
+      for (int index = 0; index < kBatches; ++index) batches[index] = Read(*stage, warp, index);
+    };
+    stage = &ring.WaitFull();
+    read();
     for (auto& strip : sums) sm90::FenceRegisters(strip);
 #pragma unroll 1
     for (int step = 1; step <= steps; ++step) {
       const int slot = ring.slot();
       ring.Advance();
+      uint32_t pairs[kBatches][4][4];
+      WithSmallness(large_bits, [&](auto is_small) TE_INLINE {
 #pragma unroll
-      for (int index = 0; index < kBatches; ++index) {
-        const Rows<kRows>& rows = stage->rows[index / 2];
-        Batch next;
-        if (index + 1 < kBatches) next = Read(*stage, warp, index + 1);
-        cute::warpgroup_arrive();
+        for (int i = 0; i < kBatches; ++i) Widen<is_small.value>(batches[i], pairs[i]);
+      });
+      cute::warpgroup_arrive();
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const int strip = i % 2, slice = i / 2;
-          Issue<kHeight>(pairs[index % 2], strip, slice, rows.Slice(index % 2 * 2 + slice),
-                         sums[strip], std::make_index_sequence<kHeight / 2>());
-        }
-        cute::warpgroup_commit_batch();
-        if (index + 1 == kBatches) {
-          if (step == steps) break;
-          stage = &ring.WaitFull();
-          next = Read(*stage, warp, 0);
-        }
-        if (index > 0) cute::warpgroup_wait<1>();
-        Widen(next, pairs[(index + 1) % 2]);
+      for (int i = 0; i < 4 * kBatches; ++i) {
+        const int strip = i % 2, slice = i / 2;
+        Issue<kHeight>(pairs[slice / 2], strip, slice % 2, stage->rows[0].Slice(slice), sums[strip],
+                       std::make_index_sequence<kHeight / 2>());
       }
-      // With a batch in flight round the loop, ptxas runs out of registers and serialises them all.
+      cute::warpgroup_commit_batch();
+      if (step < steps) stage = &ring.WaitFull();
+      read();  // After the last step it is for nothing, but a branch would cost more.
       cute::warpgroup_wait<0>();
       ring.Release(slot);
     }
     for (auto& strip : sums) sm90::FenceRegisters(strip);
+  }
+
+  // Of the lane's share of its warpgroup's scales.
+  __device__ __forceinline__ static uint32_t LargeBits(const Stage& stage, int warp) {
+    if constexpr (!kInBf16 || Format::kLargeBits == 0) return 0;
+    const auto& scales = stage.scales[warp / kWarpgroupWarps];
+    if constexpr (sizeof(scales) == kWarpSize * sizeof(uint2)) {
+      const uint2 own = reinterpret_cast<const uint2*>(scales)[Lane()];
+      return (own.x | own.y) & Format::kLargeBits;
+    } else {
+      const uint4 own = reinterpret_cast<const uint4*>(scales)[Lane()];
+      return (own.x | own.y | own.z | own.w) & Format::kLargeBits;
+    }
+  }
+
+  template <typename Function>
+  __device__ __forceinline__ static void WithSmallness(uint32_t large_bits, Function function) {
+    if constexpr (kInBf16 && Format::kLargeBits != 0) {
+      if (__builtin_expect(__all_sync(kAllLanes, large_bits == 0), 1))
+        return function(std::true_type());
+    }
+    function(std::false_type());
   }
 
   // Word i has the thread's weights of 8 of the warp's columns, or transposed, of 8 elements of the
@@ -174,14 +201,10 @@ struct FourBitWeights {
     const auto& scales = stage.scales[warp / kWarpgroupWarps];
     const int own = warp % kWarpgroupWarps;
     Batch b;
-    const auto load = [&](auto instruction, const Vector& row) TE_INLINE {
-      instruction.copy(reinterpret_cast<const cute::uint128_t&>(row), b.words[0], b.words[1],
-                       b.words[2], b.words[3]);
-    };
     if constexpr (kTransposed) {
-      load(cute::SM75_U16x8_LDSM_T(), words[0][own][32 * index + Lane()]);
+      LoadTransposedMatrices(words[0][own][32 * index + Lane()], b.words);
     } else {
-      load(cute::SM75_U32x4_LDSM_N(), words[Lane() / 16][index][16 * own + Lane() % 16]);
+      LoadMatrices(words[Lane() / 16][index][16 * own + Lane() % 16], b.words);
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -194,20 +217,12 @@ struct FourBitWeights {
     return b;
   }
 
+  template <bool kSmall>
   __device__ __forceinline__ static void Widen(const Batch& batch, uint32_t (&pairs)[4][4]) {
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
-      uint32_t& pair = pairs[i / 4][i % 4];
-      pair = Scaled(Format::Values(batch.words[i / 4], i % 4), batch.scales[i / 4]);
-    }
-  }
-
-  __device__ __forceinline__ static uint32_t Scaled(uint32_t values, uint32_t scales) {
-    if constexpr (kInBf16) {
-      return MultiplyBf16(values, scales);
-    } else {
-      const float2 v = Unpack<__nv_bfloat16>(values), s = Unpack<typename Format::Scale>(scales);
-      return Pack<T>(v.x * s.x, v.y * s.y);
+      pairs[i / 4][i % 4] =
+          Format::template Weights<T, kSmall>(batch.words[i / 4], i % 4, batch.scales[i / 4]);
     }
   }
 
@@ -235,6 +250,7 @@ Kernel FourBitKernel(int tile_rows, bool transposed) {
   if (transposed) return {};
   if constexpr (FourBitWeights<Format, T, kShortTile, false>::kInBf16) {
     if (tile_rows == kMediumTile) return KernelOf<FourBitWeights<Format, T, kMediumTile, false>>();
+    if (tile_rows == kHighTile) return KernelOf<FourBitWeights<Format, T, kHighTile, false>>();
   }
   if (tile_rows != kShortTile) return {};
   return KernelOf<FourBitWeights<Format, T, kShortTile, false>>();

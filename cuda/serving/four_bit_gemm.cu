@@ -58,8 +58,8 @@ Status Launch(const FourBitGemm& problem, int sm_margin, cudaStream_t stream) {
                        rows};
   ReadyProduct product;
   TE_RETURN_IF_ERROR(product.Prepare(problem.product, tiles, sm_margin, Order::kAlone));
-  TE_RETURN_IF_ERROR(LaunchEarly(ListGroupsKernel, {1, kListThreads},
-                                 GroupList{groups, tiles, !problem.product.act}, stream));
+  const GroupList list{groups, tiles, problem.product.out && !problem.product.act};
+  TE_RETURN_IF_ERROR(LaunchEarly(ListGroupsKernel, {1, kListThreads}, list, stream));
   return product.Launch(stream);
 }
 

@@ -16,8 +16,9 @@ template <typename T, int kRows>
 struct Fp8Weights {
   using Element = T;
   using S = Shape<kRows>;
+  static constexpr bool kIsTransposed = false, kTakesUpdate = false, kHasHelpers = false;
   static constexpr int kDepth = kFp8Block;
-  static constexpr int kMostBlocks = kRows == kShortTile ? 3 : 2;
+  static constexpr int kMostBlocks = 2;
   static constexpr int kHeightStep = kRowTileStep;
 
   struct Stage {

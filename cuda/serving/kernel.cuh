@@ -7,18 +7,24 @@
 
 #include "cc/base/constant.h"
 #include "cuda/serving/epilogue.cuh"
+#include "cuda/serving/helpers.cuh"
+#include "cuda/serving/instructions.cuh"
 #include "cuda/serving/product.h"
 #include "cuda/serving/ring.cuh"
+#include "cuda/serving/update.cuh"
 
 // The streaming kernel. A block's warps are its math warpgroups, one warp that loads weights by
 // TMA, and those that copy rows. Weights lie on wgmma's M axis, where they may come from registers,
-// and rows on N. No reduction is split, so a row's result depends on nothing but that row.
+// and rows on N. A row's terms are added in an order that depends on nothing else, unless the
+// block has helpers.
 //
-// With short and medium tiles a block does one piece of work, and several share an SM. With tall
-// ones it is persistent. A `Weights` policy reads one format, and provides:
+// With tall tiles a block is persistent. With the others it does one piece of work, and several
+// share an SM. A `Weights` policy reads one format, and provides:
 //
 //   Element, S                   the rows' type, and the Shape
 //   kDepth, kMostBlocks          how much of the reduction a stage has; the blocks on one SM
+//   kIsTransposed, kTakesUpdate  whether it transposes the matrices, and has UpdateSteps
+//   kHasHelpers                  whether it may have those of helpers.cuh, in its Spare
 //   kHeightStep                  it multiplies a multiple of this many rows
 //   Stage, Spare                 with `rows[kDepth / 64]`; any other shared memory
 //   Load(p, work, step, ...)     starts a stage's loads, and arrives at its barrier
@@ -66,6 +72,14 @@ __device__ __forceinline__ void LoadWeights(const Product& p, Ring ring, Header<
       __syncwarp();
       if (elected) Weights::Load(p, work, step, stage, header.spare, ring);
     }
+    if constexpr (Weights::kTakesUpdate) {
+#pragma unroll 1
+      for (int step = 0; steps > 0 && step < p.update_steps; ++step, ring.Advance()) {
+        auto& stage = ring.WaitEmpty();
+        __syncwarp();
+        if (elected) UpdateSteps<Weights>::Load(p, work, step, stage, ring);
+      }
+    }
   });
   // Not sooner: the next kernel's blocks would fill the SMs that the margin leaves.
   if constexpr (Weights::S::kIsTall) cudaTriggerProgrammaticLaunchCompletion();
@@ -109,30 +123,36 @@ __device__ __forceinline__ void LoadRows(const Product& p, Ring ring, int warp) 
       sources[pass] += own_vector;
     }
     if (p.order == Order::kSecond) AwaitRows(p, work);
+    // An address serves several steps, since these instructions compete with the math warps'.
+    constexpr int kBlocks = Weights::kDepth / 64, kStepsAtOnce = 4 / kBlocks;
+    const int rows_left = work.rows - own_row;
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, ring.Advance()) {
-      auto& stage = ring.WaitEmpty();
+    for (int first = 0; first < steps; first += kStepsAtOnce) {
+      const int vectors_left = row_vectors - first * kBlocks * 8 - own_vector;
 #pragma unroll
-      for (int block = 0; block < Weights::kDepth / 64; ++block) {
-        const uint32_t is_inside =
-            (step * Weights::kDepth / 64 + block) * 8 + own_vector < row_vectors;
+      for (int step = 0; step < kStepsAtOnce; ++step) {
+        if (first + step >= steps) break;
+        auto& stage = ring.WaitEmpty();
 #pragma unroll
-        for (int pass = 0; pass < kPasses; ++pass) {
-          const int row = own_row + pass * kApart;
-          if (row >= work.rows) continue;
-          // Past the end of the reduction it writes zeros.
-          asm volatile(
-              "{ .reg .pred skip; setp.eq.u32 skip, %2, 0; "
-              "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, skip; }" ::"r"(
-                  cute::cast_smem_ptr_to_uint(
-                      &stage.rows[block].vectors[row][Swizzle(row, own_vector)])),
-              "l"(sources[pass] + 8 * block), "r"(is_inside)
-              : "memory");
+        for (int i = 0; i < kBlocks * kPasses; ++i) {
+          const int block = i / kPasses, down = i % kPasses * kApart;
+          const int vector = (step * kBlocks + block) * 8;
+          const uint32_t in_octet = stage.rows[block].Address(own_row + down % 8, own_vector);
+          CopyVector(down < rows_left, in_octet + down / 8 * sizeof(Rows<8>),
+                     sources[i % kPasses] + vector, vector < vectors_left);
         }
+        sm90::ArriveAfterCopies(ring.Full());
+        ring.Advance();
       }
-      sm90::ArriveAfterCopies(ring.Full());
 #pragma unroll
-      for (const Vector*& source : sources) source += Weights::kDepth / kVectorSize;
+      for (const Vector*& source : sources) source += kStepsAtOnce * kBlocks * 8;
+    }
+    if constexpr (Weights::kTakesUpdate) {
+#pragma unroll 1
+      for (int step = 0; steps > 0 && step < p.update_steps; ++step, ring.Advance()) {
+        UpdateSteps<Weights>::CopyRows(p, work, step, ring.WaitEmpty(), warp * kWarpSize + Lane());
+        sm90::ArriveAfterCopies(ring.Full());
+      }
     }
   });
   // A thread must not leave while its copies and their arrivals are under way.
@@ -141,24 +161,36 @@ __device__ __forceinline__ void LoadRows(const Product& p, Ring ring, int warp) 
 
 template <typename Weights, typename Ring>
 __device__ __forceinline__ void MultiplyAndStore(const Product& p, Ring ring,
-                                                 Header<Weights>& header, int warp) {
+                                                 Header<Weights>& header, int warp, bool helps) {
   using S = typename Weights::S;
+  const int teams = Weights::kHasHelpers ? p.teams : 1;
+  ring.TakeTurns(helps, teams);
   const int warpgroup = warp / kWarpgroupWarps;
   ForEachWork<Weights>(p, [&](const Work& work, int steps) TE_INLINE {
     Epilogue<Weights> epilogue(p, work, warpgroup, warp % kWarpgroupWarps);
     Sums<S::kRows> sums = {};
+    if (teams == 2) steps = (steps + !helps) / 2;
     if (steps > 0) {
       constexpr int kStep = Weights::kHeightStep;
       WithConstant<1, S::kRows / kStep>(CeilDiv(work.rows, kStep), [&](auto count) TE_INLINE {
         Weights::template Multiply<count.value * kStep>(ring, header.spare, steps, warp, sums);
       });
+      if constexpr (Weights::kTakesUpdate) {
+        UpdateSteps<Weights>::Multiply(ring, p.update_steps, warp, sums);
+      }
+    }
+    if constexpr (Weights::kHasHelpers) {
+      if (helps) return header.spare.Give(sums, warp * kWarpSize + Lane());
+      if (teams == 2) header.spare.AddTo(sums, warp * kWarpSize + Lane());
     }
     epilogue.Finish(sums, header.staging[warpgroup]);
   });
 }
 
+// Half as many blocks of twice the threads have the same registers each, and room for helpers.
 template <typename Weights>
-__global__ void __launch_bounds__(Weights::S::kThreads, Weights::kMostBlocks)
+__global__ void __launch_bounds__(Weights::S::kThreads << Weights::kHasHelpers,
+                                  Weights::kMostBlocks >> Weights::kHasHelpers)
     StreamingKernel(const __grid_constant__ Product p) {
   using S = typename Weights::S;
   using Stage = typename Weights::Stage;
@@ -183,10 +215,12 @@ __global__ void __launch_bounds__(Weights::S::kThreads, Weights::kMostBlocks)
   if (p.order != Order::kSecond) cudaGridDependencySynchronize();
   if constexpr (!S::kIsTall) cudaTriggerProgrammaticLaunchCompletion();
 
-  if (warp < S::kMathWarps) {
+  constexpr int kFirstHelper = S::kThreads / kWarpSize;
+  if (const bool helps = Weights::kHasHelpers && warp >= kFirstHelper;
+      helps || warp < S::kMathWarps) {
     if constexpr (S::kMovesRegisters)
       cutlass::arch::warpgroup_reg_alloc<S::MathRegisters(Weights::kMostBlocks)>();
-    MultiplyAndStore(p, ring, header, warp);
+    MultiplyAndStore(p, ring, header, helps ? warp - kFirstHelper : warp, helps);
   } else {
     if constexpr (S::kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<S::kLoaderRegisters>();
     if (warp == S::kMathWarps) {
@@ -208,7 +242,8 @@ Kernel KernelOf() {
           Weights::kDepth,
           sizeof(typename Weights::Stage),
           sizeof(Header<Weights>),
-          Weights::kMostBlocks};
+          Weights::kMostBlocks,
+          Weights::kHasHelpers};
 }
 
 }  // namespace te_jax::serving

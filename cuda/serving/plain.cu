@@ -9,6 +9,7 @@ template <typename T>
 struct PlainWeights {
   using Element = T;
   using S = Shape<kShortTile>;
+  static constexpr bool kIsTransposed = false, kTakesUpdate = false, kHasHelpers = false;
   static constexpr int kDepth = 64;
   static constexpr int kMostBlocks = 3;
   static constexpr int kHeightStep = S::kRows;

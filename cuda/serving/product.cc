@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iterator>
 #include <string>
 
 #include "cc/base/fp8.h"
@@ -50,11 +51,14 @@ Status Encode(const Boxes& b, CUtensorMap* map) {
                                 cuuint64_t(b.stride * b.element_bytes)};
   const cuuint32_t box[] = {cuuint32_t(b.box_columns), cuuint32_t(b.box_rows), 1};
   const cuuint32_t steps[] = {1, 1, 1};
+  // The unswizzled boxes of 4-bit weights have long rows.
+  const auto promotion =
+      b.is_swizzled ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
   const CUresult result =
       encode(map, type, 3, const_cast<void*>(b.data), sizes, strides, box, steps,
              CU_TENSOR_MAP_INTERLEAVE_NONE,
-             b.is_swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             b.is_swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE, promotion,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result == CUDA_SUCCESS) return Status::Ok();
   return Status::Internal("cuTensorMapEncodeTiled failed with error " + std::to_string(result));
 }
@@ -82,18 +86,34 @@ Status Describe(const Matrices& m, int box_k, CUtensorMap* values, CUtensorMap* 
                 scales);
 }
 
+// The update's factors for one of a warpgroup's strips, or transposed, for both.
+Status DescribeFactors(const StreamedProduct& p, int strip, CUtensorMap* map) {
+  const Halves& factors = p.update.matrices;
+  const int64_t groups = p.matrices[0].groups, rank = p.update.rank, stride = factors.stride;
+  if (p.transposed) {
+    return Encode({factors.gate, 2, rank, p.Width(), groups, stride, p.Width() * stride,
+                   kUpdateDepth, 2 * kStripColumns, false},
+                  map);
+  }
+  return Encode({factors[strip], 2, p.Width(), rank, groups, stride, rank * stride, kStripColumns,
+                 kUpdateDepth, true},
+                map);
+}
+
 Kernel KernelFor(const StreamedProduct& p, int tile_rows) {
   const Matrices& m = p.matrices[0];
-  if (SizeOf(p.type) != 2 || (p.transposed && !m.IsFourBit())) return {};
+  if (SizeOf(p.type) != 2 || ((p.transposed || p.update.rows) && !m.IsFourBit())) return {};
   if (m.format == WeightFormat::kPlain) return PlainKernel(p.type, tile_rows);
   if (m.format == WeightFormat::kFp8) return Fp8Kernel(p.type, tile_rows);
   if (m.format == WeightFormat::kMxfp4) return Mxfp4Kernel(p.type, tile_rows, p.transposed);
   return Int4Kernel(p.type, m.scale_type, tile_rows, p.transposed);
 }
 
+bool AreFew(int64_t work, int sm_count) { return work <= 2 * sm_count; }
+
 // A block's shared memory, which decides how many share an SM.
 int SharedBytesFor(const Kernel& kernel, int64_t work, int sm_count, Order order) {
-  if (kernel.most_blocks == 1 || work > 2 * sm_count) {
+  if (kernel.most_blocks == 1 || !AreFew(work, sm_count)) {
     return kSharedBytes / kernel.most_blocks - kSystemBytes;
   }
   // Where blocks are few, each must keep more loads in flight. Those of a second product take just
@@ -108,7 +128,12 @@ Status Check(const StreamedProduct& p) {
       return Needs("K and N to be multiples of 8 below 2^28, not " + std::to_string(size));
     }
   }
-  if (!IsAligned(p.in) || !IsAligned(p.out) || !IsAligned(p.act)) {
+  if (p.update.rows && (p.update.rank % 8 || p.update.rank >= kMaxRows)) {
+    return Needs("a rank that is a multiple of 8, not " + std::to_string(p.update.rank));
+  }
+  const ExpertsDownGrad& g = p.down_grad;
+  const void* arrays[] = {p.in, p.out, p.act, p.update.rows, g.pre, g.dpre, g.weighted_act};
+  if (!std::all_of(std::begin(arrays), std::end(arrays), IsAligned)) {
     return Needs("rows that are aligned to 16 bytes");
   }
   return Status::Ok();
@@ -118,7 +143,7 @@ Status Check(const StreamedProduct& p) {
 
 int TileRowsFor(std::initializer_list<const StreamedProduct*> products, int64_t mean_rows) {
   int tallest = kShortTile;
-  for (const int rows : {kShortTile, kMediumTile, kTallTile}) {
+  for (const int rows : {kShortTile, kMediumTile, kHighTile, kTallTile}) {
     const auto has_kernel = [&](const StreamedProduct* p) { return KernelFor(*p, rows).function; };
     if (!std::all_of(products.begin(), products.end(), has_kernel)) continue;
     tallest = rows;
@@ -143,6 +168,7 @@ Status ReadyProduct::Prepare(const StreamedProduct& problem, const RowTiles& til
   p.is_gated = problem.Halves() == 2;
   if (!p.is_gated) p.problem.matrices[1] = problem.matrices[0];
   p.depth = problem.Depth();
+  p.update_steps = problem.update.rows ? CeilDiv<int64_t>(problem.update.rank, kUpdateDepth) : 0;
   p.width = problem.Width();
   p.column_tiles = CeilDiv(p.width, kernel_.warpgroups * 2 * kStripColumns / problem.Halves());
   if (first) p.awaited = first->product_.column_tiles * first->kernel_.warpgroups;
@@ -150,6 +176,7 @@ Status ReadyProduct::Prepare(const StreamedProduct& problem, const RowTiles& til
     TE_RETURN_IF_ERROR(Describe(p.problem.matrices[strip],
                                 problem.transposed ? 2 * kStripColumns : kernel_.depth,
                                 &p.value_maps[strip], &p.scale_maps[strip]));
+    if (p.update_steps) TE_RETURN_IF_ERROR(DescribeFactors(problem, strip, &p.factor_maps[strip]));
   }
 
   DeviceInfo device;
@@ -160,6 +187,15 @@ Status ReadyProduct::Prepare(const StreamedProduct& problem, const RowTiles& til
   blocks_ = is_persistent ? Min<int64_t>(work, Max(1, device.sm_count - Max(0, sm_margin))) : work;
   shared_bytes_ = SharedBytesFor(kernel_, work, device.sm_count, order);
   p.stages = Min(kMostStages, (shared_bytes_ - kernel_.other_bytes) / kernel_.stage_bytes);
+  // A product on its own may be batch invariant, and so must not split its reduction.
+  const bool is_helped =
+      kernel_.has_helpers && order != Order::kAlone && AreFew(work, device.sm_count);
+  p.teams = 1 + is_helped;
+  if (is_helped) {
+    kernel_.threads += kWarpgroupSize;
+    // A second product will be busy widening, so what it loads early only holds up the first.
+    p.stages = order == Order::kSecond ? Min(p.stages, 4) : p.stages / 2 * 2;
+  }
   return Status::Ok();
 }
 

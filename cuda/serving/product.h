@@ -12,15 +12,22 @@
 // The host's side of the streaming kernel, which kernel.cuh describes.
 namespace te_jax::serving {
 
+inline constexpr int kWarpgroupSize = 128;
+
 // A warpgroup multiplies two strips of this many columns: a gate's and an up half's, or neighbours.
 inline constexpr int kStripColumns = 64;
 
-// The heights of the tiles. Only 4-bit weights have tall ones, and only those can be transposed.
+// The heights of the tiles. Only 4-bit weights have the last two, and only tall ones can be
+// transposed.
 inline constexpr int kShortTile = 16;
 inline constexpr int kMediumTile = 48;
+inline constexpr int kHighTile = 80;
 inline constexpr int kTallTile = 128;
 
 inline constexpr int kMostStages = 16;
+
+// How much of an update's rank one step takes.
+inline constexpr int kUpdateDepth = 16;
 
 // How a product learns that its rows have been written.
 enum class Order {
@@ -33,13 +40,16 @@ enum class Order {
 struct Product {
   CUtensorMap value_maps[2];  // For each strip of a warpgroup
   CUtensorMap scale_maps[2];
+  CUtensorMap factor_maps[2];  // Of the update
   StreamedProduct problem;
   RowTiles tiles;
   int32_t depth;
+  int32_t update_steps;
   int32_t width;
   int32_t column_tiles;
   int32_t awaited;  // With Order::kSecond, the count at which a tile's rows are whole.
   int32_t stages;
+  int32_t teams;  // 2 if the math warps have helpers, or else 1
   Order order;
   bool is_gated;
 };
@@ -52,7 +62,8 @@ struct Kernel {
   int depth;  // Of a stage
   int stage_bytes;
   int other_bytes;
-  int most_blocks;  // On one SM. With one, the kernel is persistent.
+  int most_blocks;   // On one SM. With one, the kernel is persistent.
+  bool has_helpers;  // Whether it may be launched with them.
 };
 
 // Each returns a null function if there is no such instance.

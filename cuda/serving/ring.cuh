@@ -16,8 +16,7 @@ namespace te_jax::serving {
 using sm90::Barrier, sm90::Block, sm90::Major, sm90::Operand, sm90::Swizzle, sm90::Uniform;
 using sm90::kVectorSize, sm90::Vector;
 
-inline constexpr int kWarpgroupWarps = 4;
-inline constexpr int kWarpgroupSize = kWarpgroupWarps * kWarpSize;
+inline constexpr int kWarpgroupWarps = kWarpgroupSize / kWarpSize;
 
 // The most rows of a tile, and what follows from that.
 template <int kRows_>
@@ -44,6 +43,9 @@ template <int kRows>
 struct alignas(1024) Rows {
   Vector vectors[kRows][8];
 
+  __device__ uint32_t Address(int row, int vector) const {
+    return cute::cast_smem_ptr_to_uint(&vectors[row][Swizzle(row, vector)]);
+  }
   __device__ Operand<Major::K> Slice(int slice) const {
     return Operand<Major::K>(reinterpret_cast<const Block*>(this)).At(0, slice);
   }
@@ -53,6 +55,16 @@ struct alignas(1024) Rows {
 // 8 j + 2 (lane % 4) + r, and of the warp's column 8 c + lane / 4.
 template <int kRows>
 using Sums = float[2][kRows / 2];
+
+// A warpgroup's rounded result, on its way from columns in registers to rows in memory.
+template <int kRows>
+struct Staging {
+  static constexpr int kVectors = 2 * kStripColumns / kVectorSize;
+
+  Vector vectors[kRows][kVectors];
+
+  __device__ Vector& At(int row, int vector) { return vectors[row][Swizzle(row, vector)]; }
+};
 
 // Some rows times some columns.
 struct Work {
@@ -108,16 +120,25 @@ class Cursor {
     return stages_[slot_];
   }
   __device__ void Release(int slot) const { sm90::ArriveForWarp(barriers_.empty[slot]); }
+  // For a stage whose loads into registers may still be under way: TMA would not wait for them.
+  __device__ void ReleaseAfterLoads() const {
+    cutlass::arch::fence_view_async_shared();
+    Release(slot_);
+  }
 
   __device__ void Advance() {
-    if (++slot_ == count_) slot_ = 0, lap_ ^= 1;
+    slot_ += stride_;
+    if (slot_ >= count_) slot_ -= count_, lap_ ^= 1;
   }
+  // Leaves all but every `stride`th stage to others. The ring's length must be a multiple of it.
+  __device__ void TakeTurns(int first, int stride) { slot_ = first, stride_ = stride; }
 
  private:
   RingBarriers& barriers_;
   Stage* const stages_;
   const int count_;
   int slot_ = 0;
+  int stride_ = 1;
   uint32_t lap_ = 0;
 };
 

@@ -3,35 +3,12 @@
 #include <cstdint>
 
 #include "cc/base/experts.h"
+#include "cuda/common/activation_gradient.cuh"
 #include "cuda/common/elements.cuh"
 #include "cuda/sm90/activation_epilogue.cuh"
 #include "cuda/sm90/pipeline.cuh"
 
 namespace te_jax::sm90 {
-
-__device__ __forceinline__ float WeightOfRow(const ExpertsDownGrad& problem, const Share& share,
-                                             int row) {
-  if (!problem.weights || row >= share.rows.size) return 1;
-  return problem.weights[problem.row_slots.Slot(share.rows.begin + row)];
-}
-
-// On one vector of a row, turns the pre-activations `gate` and `up` into their gradients, and the
-// activations' gradient `g` into the weighted activations. Returns its term of the weight's
-// gradient.
-template <typename Function>
-__device__ __forceinline__ float TakeGradient(const ActivationParameters& parameters, float weight,
-                                              Floats& g, Floats& gate, Floats& up) {
-  float dot = 0;
-#pragma unroll
-  for (int i = 0; i < kVectorSize; ++i) {
-    const Activated a = Function::Apply(gate[i], up[i], parameters);
-    dot += g[i] * a.value;
-    gate[i] = weight * g[i] * a.by_gate;
-    up[i] = weight * g[i] * a.by_up;
-    g[i] = weight * a.value;
-  }
-  return dot;
-}
 
 // Takes the activation's gradient on a share of up to 128 rows and 256 columns. A warp has every
 // fourth row, and a lane one vector of it. The pre-activations come from memory, so the warp asks
@@ -69,7 +46,8 @@ struct DownGradEpilogue : ActivationEpilogue<DownGradEpilogue<T>, ExpertsDownGra
     load(warp);
 #pragma unroll 1
     for (int row = warp + kWarps; row < G::kChunkRows; row += kWarps) prefetch(row);
-    const float weights = WeightOfRow(problem, share, warp + kWarps * Lane());
+    const float weights =
+        WeightOfRow(problem, share.rows.begin, share.rows.size, warp + kWarps * Lane());
     for (int top = 0; top < share.rows.size; top += G::kChunkRows) {
       receiver.Acquire();
 #pragma unroll 1

@@ -7,8 +7,8 @@
 #include "cc/base/activations.h"
 #include "cc/base/experts.h"
 #include "cc/base/fp8.h"
+#include "cuda/common/activation_gradient.cuh"
 #include "cuda/common/elements.cuh"
-#include "cuda/sm90/down_grad_epilogue.cuh"
 #include "cuda/sm90/fp8_accumulators.cuh"
 #include "cuda/sm90/pipeline.cuh"
 
@@ -28,7 +28,8 @@ struct Fp8DownGradEpilogue {
 
   __device__ __forceinline__ bool Finish(const Share& share, int warp, A& accumulators) const {
     if (warp * A::kWarpRows >= share.rows.size) return false;
-    const float weights = WeightOfRow(problem, share, warp * A::kWarpRows + Lane() % A::kWarpRows);
+    const float weights = WeightOfRow(problem, share.rows.begin, share.rows.size,
+                                      warp * A::kWarpRows + Lane() % A::kWarpRows);
     accumulators.Stage<T>(warp);
     Activations::With(problem.activation.row, [&](auto function) TE_INLINE {
       FinishAs<decltype(function)>(share, warp, accumulators, weights);

@@ -26,7 +26,7 @@ ON_BOTH += ["grouped_weight_grad", "ep_count", "ep_plan", "ep_pack", "ep_unpack"
 ON_CUDA = ["grouped_gemm_v1", "grouped_weight_grad_v1", "grouped_gemm_fp8", "experts_up"]
 ON_CUDA += ["experts_up_fp8", "experts_down_grad", "experts_input_grad", "experts_weight_grad"]
 ON_CUDA += ["quantize_rows_v2", "quantize_weights_v2", "experts_down_grad_fp8", "experts_down"]
-ON_CUDA += ["grouped_gemm_four_bit", "experts_up_four_bit"]
+ON_CUDA += ["grouped_gemm_four_bit", "experts_up_four_bit", "experts_down_grad_four_bit"]
 ON_CUDA += ["few_tokens_experts", "few_tokens_layer"]
 EVER = {
     "cpu": [f"te_{name}_cpu" for name in ON_BOTH] + ["te_grouped_gemm_row_by_row"],

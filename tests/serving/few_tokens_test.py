@@ -154,6 +154,8 @@ def test_the_experts(format, case):
     medium_fp8=("fp8", 50),
     medium_mxfp4=("mxfp4", 50),
     medium_int4=("int4", 50),
+    high_mxfp4=("mxfp4", 110),
+    high_int4=("int4", 110),
     tall_mxfp4=("mxfp4", 1300),
     tall_int4=("int4", 200),
 )

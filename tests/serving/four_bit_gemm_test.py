@@ -81,6 +81,8 @@ def test_sizes_and_dtypes(case):
 @pytest.mark.parametrize("out", [None, "float32"])
 @each(
     few_rows=([1, 0, 16, 17, 3, 8, 0, 2], 50, 352, 208),
+    medium=([1, 9, 17, 25, 33, 41, 48, 49, 0], 230, 352, 208),
+    high=([1, 9, 17, 25, 33, 41, 49, 57, 65, 73, 80, 81], 540, 352, 208),
     every_height=([1, 17, 33, 49, 65, 81, 97, 128, 129, 0, 300], 1000, 224, 400),
     long=([200, 70], 270, 2080, 1040),
     many_tiles=([700] * 9, 6300, 64, 1552),
@@ -98,16 +100,26 @@ def test_the_hopper_kernel_widens_to_either_dtype(format, dtype, scale_dtype, si
     check(format, sizes, sum(sizes), 160, 144, dtype, offset=1, scale_dtype=scale_dtype)
 
 
-@pytest.mark.parametrize("rows", [2, 64])
-def test_every_scale_of_mxfp4_is_exact(rows):
-    exponents = np.arange(4, 252, dtype=np.uint8)[np.arange(256) % 248, None]
+@pytest.mark.parametrize("rows", [2, 32, 64, 128])
+@pytest.mark.parametrize("largest", [127, 128, 251])  # Small scales take a shorter way.
+def test_every_scale_of_mxfp4_is_exact(rows, largest):
+    exponents = np.resize(np.arange(4, largest + 1, dtype=np.uint8), (256, 1))
     values = np.tile(np.arange(16, dtype=np.uint8) * 17, (256, 1))
     rhs = te.QuantizedWeights.from_blocks(values[None], exponents[None], format="mxfp4")
     lhs = np.eye(32, dtype=jnp.bfloat16)[(np.arange(rows) * 13 + 2) % 32]
-    actual = te.grouped_gemm(lhs, rhs, np.int32([rows]))
-    np.testing.assert_array_equal(
-        np.float32(actual), np.float32(lhs) @ np.asarray(rhs.dequantize()[0])
-    )
+    dy = np.eye(256, dtype=jnp.bfloat16)[(np.arange(rows) * 124 + 247) % 256]
+    y, pull_back = jax.vjp(lambda lhs: te.grouped_gemm(lhs, rhs, np.int32([rows])), lhs)
+    matrix = np.asarray(rhs.dequantize()[0])
+    np.testing.assert_array_equal(np.float32(y), np.float32(lhs) @ matrix)
+    np.testing.assert_array_equal(np.float32(pull_back(dy)[0]), np.float32(dy) @ matrix.T)
+
+
+def test_the_least_scale_of_mxfp4_is_not_zero():
+    sixes, least = np.full((1, 16, 16), 0x77, np.uint8), np.zeros((1, 16, 1), np.uint8)
+    rhs = te.QuantizedWeights.from_blocks(sixes, least, format="mxfp4")
+    assert (np.asarray(rhs.dequantize()) == np.float32(6 * 2.0**-127)).all()
+    y = te.grouped_gemm(jnp.full((1, 32), 2.0**100, jnp.bfloat16), rhs, np.int32([1]))
+    assert (np.float32(y) == 32 * 6 * 2.0**-27).all()
 
 
 def test_vmap_and_forward_mode():

@@ -14,7 +14,7 @@ from jax.sharding import AxisType
 import te_jax as te
 import te_jax.linen
 import te_jax.nnx
-from tests.layer.cases import each, loss_of, normal, random_params
+from tests.layer.cases import each, loss_of, normal, random_params, separated
 from tests.serving.cases import each_format, expanded, is_quantized
 from tests.support import assert_close
 
@@ -29,9 +29,16 @@ SEPARATE = dataclasses.replace(CONFIG, separate_gate=True)
 X = normal(40, 96, dtype="bfloat16") / 4
 
 
+def plain_params(config):
+    params = random_params(dataclasses.replace(config, separate_gate=False))
+    if config.separate_gate:  # Halves that differ
+        params = dataclasses.replace(params, experts=separated(params.experts))
+    return params
+
+
 @functools.cache
 def quantized(config, format):
-    return jax.device_get(te.quantize_experts(random_params(config), config, format=format))
+    return jax.device_get(te.quantize_experts(plain_params(config), config, format=format))
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
@@ -61,7 +68,7 @@ def assert_alike(actual, expected):
 @pytest.mark.memcheck
 def test_values_and_gradients(config, format, tokens):
     params, x = quantized(config, format), normal(tokens, 96, dtype="bfloat16") / 4
-    # A CPU rounds where a composed backward pass does. With plain weights, a GPU fuses it.
+    # On a GPU, the 16-bit kernel rounds once more, before the bias.
     plain = jax.device_put((x, expanded(params, x.dtype)), jax.devices("cpu")[0])
     assert_alike(step(x, params, config), step(*plain, config))
 
@@ -86,6 +93,54 @@ def test_lora_equals_the_merged_weights(format):
     assert_alike(te.moe(X, params, CONFIG, lora=lora)[0], te.moe(X, merged, CONFIG)[0])
 
 
+@pytest.mark.gpu
+@pytest.mark.memcheck
+@pytest.mark.parametrize("tokens", [9, 50, 110, 700])  # Each height of tile
+@each(
+    "config, format, rank, dtype",
+    joined=(CONFIG, "mxfp4", 16, "bfloat16"),
+    separate=(dataclasses.replace(SEPARATE, weight_input=True), "int4", 3, "bfloat16"),
+    ungated=(dataclasses.replace(CONFIG, activation="gelu"), "mxfp4", 40, "float16"),
+)
+def test_fused_lora_is_that_over_plain_weights(config, format, rank, dtype, tokens):
+    config = dataclasses.replace(config, hidden_size=352, expert_size=288)
+    params, x = quantized(config, format), normal(tokens, 352, dtype=dtype) / 4
+    lora = te.init_lora(jax.random.key(0), config, rank=rank, alpha=rank / 4)
+    lora = jax.tree.map(lambda leaf: normal(*leaf.shape) / 4, lora)
+    plain = expanded(params, x.dtype)
+    assert_alike(step(x, params, config, lora=lora), step(x, plain, config, lora=lora))
+
+
+@pytest.mark.gpu
+@each_format
+def test_a_model_sized_lora_step_gives_the_same_bits_on_every_run(format):
+    """Only so many stores hold up a warp's loads for long enough that TMA could overtake them."""
+    router = te.RouterConfig(top_k=8)
+    config = te.MoEConfig(num_experts=32, hidden_size=2048, expert_size=768, router=router)
+
+    @jax.jit
+    def operands(key):
+        params = te.quantize_experts(te.init_moe(key, config, jnp.bfloat16), config, format=format)
+        x = jax.random.normal(key, (16384, 2048), jnp.bfloat16)
+        return x, params, te.init_lora(key, config, rank=16)
+
+    x, params, lora = operands(jax.random.key(0))
+    lora = jax.tree.map(lambda leaf: normal(*leaf.shape) / 20, lora)
+    first = step(x, params, config, lora=lora)
+    for _ in range(30):
+        again = step(x, params, config, lora=lora)
+        assert jax.tree.all(jax.tree.map(jnp.array_equal, again, first))
+
+
+@each("config, apart", joined=(CONFIG, []), separate=(SEPARATE, ["experts_input_grad"]))
+def test_explain_says_which_stages_are_fused(config, apart, cuda_library):
+    params, lora = quantized(config, "mxfp4"), te.init_lora(jax.random.key(0), config, rank=3)
+    calls = te.explain(lambda x: step(x, params, config, lora=lora), X, platform="cuda").calls
+    stages = [call for call in calls if call.step.startswith("experts_")]
+    assert [call.step for call in stages if call.kernel != "fused"] == apart
+    assert "gather_rows" not in [call.step for call in calls]
+
+
 def test_stacked_layers_are_quantised_at_once_and_scanned():
     layers = [random_params(CONFIG, seed=seed) for seed in (0, 1)]
     stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *layers)
@@ -106,7 +161,7 @@ def mesh_of(axis_type):
 def test_on_a_mesh(axis_type, parallel, on_cpu):
     expected = step(X, quantized(SEPARATE, "int4"), SEPARATE)
     with jax.set_mesh(mesh_of(axis_type)):
-        params = random_params(SEPARATE)
+        params = plain_params(SEPARATE)
         params = jax.device_put(params, te.param_specs(params, parallel))
         if parallel.fsdp_axes:  # 96 / 2 is no whole number of groups.
             params = jax.device_put(params, jax.P())

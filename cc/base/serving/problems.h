@@ -67,13 +67,16 @@ struct StreamedProduct {
   DType type;
   DType out_type;   // Also the bias's: `type`, or fp32 if there is no activation.
   bool transposed;  // Whether 4-bit matrices are transposed first, so that `in` is [R, N].
+  Update update;    // Only with 4-bit matrices
+  // If this has pre-activations, it takes a transposed product in place of `out`.
+  ExpertsDownGrad down_grad;
 
   int Halves() const { return act ? activation.Halves() : 1; }
   int64_t Depth() const { return transposed ? matrices[0].n : matrices[0].k; }
   int64_t Width() const { return transposed ? matrices[0].k : matrices[0].n; }
 };
 
-// A product on rows that are sorted already. Without an activation, rows of no group are zero.
+// A product on rows that are sorted already. If `out` is its only result, rows of no group get 0.
 struct FourBitGemm {
   StreamedProduct product;
   Groups groups;

@@ -4,6 +4,7 @@ cc_library(
     name = "decode",
     srcs = ["decode.cc"],
     hdrs = ["decode.h"],
+    visibility = ["//cc/ffi/serving:__pkg__"],
     deps = [
         "//cc/base",
         "//cc/ffi:support",

@@ -60,16 +60,6 @@ Status DecodeThin(Buffer thin, ffi::DataType type, const Groups& groups, Update*
   return Status::Ok();
 }
 
-// The update of a product with `n` columns, whose matrices are [E, K, N] unless `is_transposed`.
-Status DecodeUpdate(Buffer thin, Buffer factor, ffi::DataType type, const Groups& groups, int64_t n,
-                    bool is_transposed, Update* update) {
-  if (!IsPresent(thin)) return Status::Ok();
-  TE_RETURN_IF_ERROR(DecodeThin(thin, type, groups, update));
-  const int64_t rows = is_transposed ? n : update->rank, columns = is_transposed ? update->rank : n;
-  update->matrices = Halves::Ungated(Data(factor), columns);
-  return CheckBuffer(factor, "LoRA's factor", type, {groups.count, rows, columns});
-}
-
 // What follows the product in an up stage. `type` is that of the biases and the pre-activations.
 Status DecodeUpEpilogue(Buffer bi, Buffer bi_up, Buffer input_weights, Buffer act, Buffer pre,
                         ffi::DataType type, ExpertsUp* up) {
@@ -116,6 +106,27 @@ Status DecodeDownGradEpilogue(Buffer pre, Buffer weights, Buffer dpre, Buffer we
 
 }  // namespace
 
+Status DecodeUpdate(Buffer thin, Buffer factor, ffi::DataType type, const Groups& groups, int64_t n,
+                    bool is_transposed, Update* update) {
+  if (!IsPresent(thin)) return Status::Ok();
+  TE_RETURN_IF_ERROR(DecodeThin(thin, type, groups, update));
+  const int64_t rows = is_transposed ? n : update->rank, columns = is_transposed ? update->rank : n;
+  update->matrices = Halves::Ungated(Data(factor), columns);
+  return CheckBuffer(factor, "LoRA's factor", type, {groups.count, rows, columns});
+}
+
+Status DecodeUpUpdate(Buffer thin, Buffer factor, Buffer factor_up, ffi::DataType type,
+                      const Groups& groups, const Activation& activation, int64_t size,
+                      Update* update) {
+  if (!IsPresent(thin)) return Status::Ok();
+  TE_RETURN_IF_ERROR(DecodeThin(thin, type, groups, update));
+  const auto check = [&](Buffer matrices, int halves) {
+    return CheckBuffer(matrices, "LoRA's factor", type,
+                       {groups.count, update->rank, halves * size});
+  };
+  return DecodeHalves(factor, factor_up, activation, size, check, &update->matrices);
+}
+
 Status DecodeUp(ExpertsUp* problem, Buffer x, Buffer wi, Buffer wi_up, Buffer bi, Buffer bi_up,
                 Buffer sizes, Buffer slots, Buffer input_weights, Buffer thin, Buffer factor,
                 Buffer factor_up, Result act, Result pre, std::string_view activation, float alpha,
@@ -132,15 +143,8 @@ Status DecodeUp(ExpertsUp* problem, Buffer x, Buffer wi, Buffer wi_up, Buffer bi
   };
   TE_RETURN_IF_ERROR(DecodeHalves(wi, wi_up, problem->activation, size, check, &problem->wi));
   problem->x = Data(x);
-  if (Update* update = &problem->update; IsPresent(thin)) {
-    TE_RETURN_IF_ERROR(DecodeThin(thin, x.element_type(), problem->groups, update));
-    const auto check_factor = [&](Buffer matrices, int halves) {
-      return CheckBuffer(matrices, "LoRA's factor", x.element_type(),
-                         {sorted.experts(), update->rank, halves * size});
-    };
-    TE_RETURN_IF_ERROR(DecodeHalves(factor, factor_up, problem->activation, size, check_factor,
-                                    &update->matrices));
-  }
+  TE_RETURN_IF_ERROR(DecodeUpUpdate(thin, factor, factor_up, x.element_type(), problem->groups,
+                                    problem->activation, size, &problem->update));
   return DecodeUpEpilogue(bi, bi_up, input_weights, *act, *pre, x.element_type(), problem);
 }
 
@@ -196,21 +200,30 @@ Status DecodeDown(ExpertsProduct* problem, Buffer act, Buffer wo, Buffer bo, Buf
                       /*is_transposed=*/false, &problem->update);
 }
 
-Status DecodeDownGrad(ExpertsDownGrad* problem, Buffer dy, Buffer wo, Buffer pre, Buffer sizes,
-                      Buffer slots, Buffer weights, Buffer thin, Buffer factor, Result dpre,
-                      Result weighted_act, Result parts, std::string_view activation, float alpha,
-                      float limit, float up_bias, int32_t top_k) {
+Status DecodeDownGradButWo(ExpertsDownGrad* problem, Buffer dy, Buffer pre, Buffer sizes,
+                           Buffer slots, Buffer weights, Buffer thin, Buffer factor, Result dpre,
+                           Result weighted_act, Result parts, std::string_view activation,
+                           float alpha, float limit, float up_bias, int32_t top_k) {
   const Sorted sorted{sizes, slots, top_k};
   TE_RETURN_IF_ERROR(Activation::Find(activation, {alpha, limit, up_bias}, &problem->activation));
   TE_RETURN_IF_ERROR(DecodeSizes(dy, *weighted_act, sorted, problem));
   TE_RETURN_IF_ERROR(sorted.Decode(Dim(dy, 0), &problem->groups, &problem->row_slots));
-  TE_RETURN_IF_ERROR(CheckBuffer(wo, "wo", dy.element_type(),
-                                 {sorted.experts(), problem->expert_size, problem->hidden_size}));
   problem->dy = Data(dy);
-  problem->wo = Data(wo);
   TE_RETURN_IF_ERROR(DecodeUpdate(thin, factor, dy.element_type(), problem->groups,
                                   problem->expert_size, /*is_transposed=*/true, &problem->update));
   return DecodeDownGradEpilogue(pre, weights, *dpre, *weighted_act, *parts, problem);
+}
+
+Status DecodeDownGrad(ExpertsDownGrad* problem, Buffer dy, Buffer wo, Buffer pre, Buffer sizes,
+                      Buffer slots, Buffer weights, Buffer thin, Buffer factor, Result dpre,
+                      Result weighted_act, Result parts, std::string_view activation, float alpha,
+                      float limit, float up_bias, int32_t top_k) {
+  TE_RETURN_IF_ERROR(DecodeDownGradButWo(problem, dy, pre, sizes, slots, weights, thin, factor,
+                                         dpre, weighted_act, parts, activation, alpha, limit,
+                                         up_bias, top_k));
+  problem->wo = Data(wo);
+  return CheckBuffer(wo, "wo", dy.element_type(),
+                     {problem->groups.count, problem->expert_size, problem->hidden_size});
 }
 
 Status DecodeFp8DownGrad(Fp8ExpertsDownGrad* problem, Buffer rows, Buffer row_scales, Buffer wo,

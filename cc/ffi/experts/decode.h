@@ -55,4 +55,18 @@ Status DecodeWeightGrad(ExpertsWeightGrad* problem, Buffer lhs, Buffer rhs, Buff
                         bool gather_lhs, int32_t top_k);
 inline constexpr Decoder kWeightGrad(DecodeWeightGrad, "gather_lhs", "top_k");
 
+// The parts that the stages in 4 bits share with those above.
+
+// The update of a product with `n` columns, whose matrices are [E, K, N] unless `is_transposed`.
+Status DecodeUpdate(Buffer thin, Buffer factor, ffi::DataType type, const Groups& groups, int64_t n,
+                    bool is_transposed, Update* update);
+// That of an up product, whose halves have `size` columns.
+Status DecodeUpUpdate(Buffer thin, Buffer factor, Buffer factor_up, ffi::DataType type,
+                      const Groups& groups, const Activation& activation, int64_t size,
+                      Update* update);
+Status DecodeDownGradButWo(ExpertsDownGrad* problem, Buffer dy, Buffer pre, Buffer sizes,
+                           Buffer slots, Buffer weights, Buffer thin, Buffer factor, Result dpre,
+                           Result weighted_act, Result parts, std::string_view activation,
+                           float alpha, float limit, float up_bias, int32_t top_k);
+
 }  // namespace te_jax::experts

@@ -8,6 +8,7 @@ cc_library(
         "//cc/base",
         "//cc/base/serving",
         "//cc/ffi:support",
+        "//cc/ffi/experts:decode",
         "//cc/ffi/gemm:decode",
     ],
 )

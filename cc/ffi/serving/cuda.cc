@@ -40,6 +40,7 @@ Status LaunchLayer(const FewTokens& experts, Buffer x, Buffer matrix, Buffer bia
 
 TE_CUDA_HANDLER(te_grouped_gemm_four_bit, kFourBitGemm.Then(LaunchFourBit, "sm_margin"));
 TE_CUDA_HANDLER(te_experts_up_four_bit, kFourBitUp.Then(LaunchFourBit, "sm_margin"));
+TE_CUDA_HANDLER(te_experts_down_grad_four_bit, kFourBitDownGrad.Then(LaunchFourBit, "sm_margin"));
 TE_CUDA_HANDLER(te_few_tokens_experts, kFewTokens.Then(LaunchExperts, "weight_input", "sm_margin"));
 TE_CUDA_HANDLER(te_few_tokens_layer,
                 kFewTokens.Then(LaunchLayer, "score", "normalize", "scale", "num_groups",

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "cc/ffi/experts/decode.h"
 #include "cc/ffi/gemm/decode.h"
 
 namespace te_jax::serving {
@@ -21,16 +22,17 @@ struct Wanted {
   int halves = 1;
 };
 
-Status DecodeFourBit(const Stored& stored, const Wanted& w, Matrices* m) {
-  if (w.k % four_bit::kGroup) return Status::InvalidArgument("4-bit weights need 32 to divide K");
-  const int64_t rows = w.k / four_bit::kGroup;
-  m->format = stored.scales.element_type() == ffi::U8 ? WeightFormat::kMxfp4 : WeightFormat::kInt4;
+// `m` has its shape already.
+Status DecodeFourBit(Buffer words, Buffer scales, Matrices* m) {
+  if (m->k % four_bit::kGroup) return Status::InvalidArgument("4-bit weights need 32 to divide K");
+  const int64_t rows = m->k / four_bit::kGroup;
+  m->format = scales.element_type() == ffi::U8 ? WeightFormat::kMxfp4 : WeightFormat::kInt4;
   if (m->format == WeightFormat::kInt4) {
-    TE_RETURN_IF_ERROR(DecodeDType(stored.scales, "the scales", &m->scale_type));
+    TE_RETURN_IF_ERROR(DecodeDType(scales, "the scales", &m->scale_type));
     if (SizeOf(m->scale_type) != 2) return Status::InvalidArgument("INT4 needs 16-bit scales");
   }
-  TE_RETURN_IF_ERROR(CheckShape(stored.scales, "the scales", {w.groups, rows, m->n}));
-  return CheckShape(stored.values, "the weights", {w.groups, rows, m->n, four_bit::kWords});
+  TE_RETURN_IF_ERROR(CheckShape(scales, "the scales", {m->groups, rows, m->n}));
+  return CheckShape(words, "the weights", {m->groups, rows, m->n, four_bit::kWords});
 }
 
 Status DecodeMatrices(const Stored& stored, const Wanted& w, Matrices* m) {
@@ -38,7 +40,8 @@ Status DecodeMatrices(const Stored& stored, const Wanted& w, Matrices* m) {
   *m = {Data(stored.values), Data(stored.scales), Data(stored.bias), w.groups, w.k, w.halves * w.n,
         /*parts=*/1};
   TE_RETURN_IF_ERROR(CheckOptional(stored.bias, "the bias", w.bias_type, {w.groups, m->n}));
-  if (stored.values.element_type() == ffi::U32) return DecodeFourBit(stored, w, m);
+  if (stored.values.element_type() == ffi::U32)
+    return DecodeFourBit(stored.values, stored.scales, m);
   if (stored.values.element_type() != ffi::F8E4M3FN) {
     return CheckBuffer(stored.values, "the weights", w.type, {w.groups, w.k, m->n});
   }
@@ -88,8 +91,8 @@ Status DecodeTiles(Buffer tiles, int64_t groups, int64_t rows, RowTile** list) {
 }  // namespace
 
 Status DecodeFourBitGemm(FourBitGemm* problem, Buffer lhs, Buffer words, Buffer scales, Buffer bias,
-                         Buffer sizes, Buffer offset, Result out, Result tiles,
-                         bool transpose_rhs) {
+                         Buffer sizes, Buffer offset, Buffer thin, Buffer factor, Result out,
+                         Result tiles, bool transpose_rhs) {
   StreamedProduct& p = problem->product;
   TE_RETURN_IF_ERROR(gemm::DecodeTypes(lhs, lhs, *out, &p.type, &p.out_type));
   TE_RETURN_IF_ERROR(CheckShape(lhs, "lhs", {kAnySize, kAnySize}));
@@ -102,21 +105,23 @@ Status DecodeFourBitGemm(FourBitGemm* problem, Buffer lhs, Buffer words, Buffer 
   Matrices& m = p.matrices[0];
   m = {Data(words), Data(scales), Data(bias), groups, depth, width, /*parts=*/1};
   if (transpose_rhs) std::swap(m.k, m.n);
-  TE_RETURN_IF_ERROR(DecodeFourBit({words, scales, bias}, {groups, m.k, m.n}, &m));
+  TE_RETURN_IF_ERROR(DecodeFourBit(words, scales, &m));
   p.in = Data(lhs);
   p.out = Data(*out);
   p.transposed = transpose_rhs;
   TE_RETURN_IF_ERROR(gemm::DecodeGroups(sizes, groups, Dim(lhs, 0), &problem->groups));
   TE_RETURN_IF_ERROR(CheckOptional(offset, "group_offset", ffi::S32, {1}));
   problem->groups.offset = Data<int32_t>(offset);
+  TE_RETURN_IF_ERROR(experts::DecodeUpdate(thin, factor, lhs.element_type(), problem->groups, width,
+                                           transpose_rhs, &p.update));
   return DecodeTiles(*tiles, groups, Dim(lhs, 0), &problem->tiles);
 }
 
 Status DecodeFourBitUp(FourBitGemm* problem, Buffer x, Buffer wi, Buffer wi_scales, Buffer bi,
                        Buffer up, Buffer up_scales, Buffer up_bias, Buffer sizes, Buffer slots,
-                       Buffer input_weights, Result act, Result pre, Result tiles,
-                       std::string_view activation, float alpha, float limit, float up_offset,
-                       int32_t top_k) {
+                       Buffer input_weights, Buffer thin, Buffer factor, Buffer factor_up,
+                       Result act, Result pre, Result tiles, std::string_view activation,
+                       float alpha, float limit, float up_offset, int32_t top_k) {
   StreamedProduct& p = problem->product;
   const int64_t groups = sizes.element_count(), rows = slots.element_count();
   TE_RETURN_IF_ERROR(Activation::Find(activation, {alpha, limit, up_offset}, &p.activation));
@@ -131,7 +136,33 @@ Status DecodeFourBitUp(FourBitGemm* problem, Buffer x, Buffer wi, Buffer wi_scal
   p.input_weights = Data<float>(input_weights);
   p.out = Data(*pre);
   TE_RETURN_IF_ERROR(gemm::DecodeGroups(sizes, groups, rows, &problem->groups));
+  TE_RETURN_IF_ERROR(experts::DecodeUpUpdate(thin, factor, factor_up, x.element_type(),
+                                             problem->groups, p.activation, p.Width(), &p.update));
   return DecodeTiles(*tiles, groups, rows, &problem->tiles);
+}
+
+Status DecodeFourBitDownGrad(FourBitGemm* problem, Buffer dy, Buffer words, Buffer scales,
+                             Buffer pre, Buffer sizes, Buffer slots, Buffer weights, Buffer thin,
+                             Buffer factor, Result dpre, Result weighted_act, Result parts,
+                             Result tiles, std::string_view activation, float alpha, float limit,
+                             float up_offset, int32_t top_k) {
+  StreamedProduct& p = problem->product;
+  ExpertsDownGrad& grad = p.down_grad;
+  TE_RETURN_IF_ERROR(experts::DecodeDownGradButWo(&grad, dy, pre, sizes, slots, weights, thin,
+                                                  factor, dpre, weighted_act, parts, activation,
+                                                  alpha, limit, up_offset, top_k));
+  const Groups& groups = problem->groups = grad.groups;
+  p.in = grad.dy;
+  p.row_slots = grad.row_slots;
+  p.update = grad.update;
+  p.type = p.out_type = grad.type;
+  p.transposed = true;
+  Matrices& m = p.matrices[0];
+  m = {Data(words),      Data(scales),     /*bias=*/nullptr, groups.count,
+       grad.expert_size, grad.hidden_size, /*parts=*/1};
+  TE_RETURN_IF_ERROR(CheckType(words, "wo", ffi::U32));
+  TE_RETURN_IF_ERROR(DecodeFourBit(words, scales, &m));
+  return DecodeTiles(*tiles, groups.count, groups.rows, &problem->tiles);
 }
 
 Status DecodeFewTokens(FewTokens* problem, Buffer x, Buffer wi, Buffer wi_scales, Buffer bi,

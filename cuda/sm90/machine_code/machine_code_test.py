@@ -72,8 +72,8 @@ def hopper_kernels():
 
 def test_every_product_has_a_mainloop_to_read(hopper_kernels):
     products = {name for name in hopper_kernels if re.search("(Product|Streaming)Kernel", name)}
-    # The 4-bit kernels for few rows have mma in place of wgmma.
-    products -= {name for name in products if any(i.opcode == "HMMA" for i in hopper_kernels[name])}
+    # The 4-bit kernels for tiles of 16 rows have mma in place of wgmma.
+    products -= {name for name in products if re.search("FourBitWeights.*Li16E", name)}
     assert products
     assert {name for name, code in hopper_kernels.items() if mainloops(code)} == products
 

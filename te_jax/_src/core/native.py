@@ -11,7 +11,7 @@ from te_jax._src.core import driver
 
 # Ends the name of every FFI target, since an exported program holds nothing of a handler but its
 # name. Raise it when any target's operands, attributes or results come to mean something else.
-REVISION = 2
+REVISION = 3
 # The names of handlers that earlier revisions had and this one lacks.
 _REMOVED: tuple[str, ...] = ()
 # Programs from yet newer builds get XLA's own refusal, "No FFI handler registered".

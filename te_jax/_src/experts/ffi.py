@@ -14,7 +14,8 @@ from te_jax._src.core.call import Call
 from te_jax._src.core.native import or_empty
 from te_jax._src.core.partitioning import Types
 from te_jax._src.experts.activations import BuiltIn, SwiGLU
-from te_jax._src.gemm.ffi import product_scratch, weight_grad_scratch
+from te_jax._src.formats.quantized import is_four_bit, packed
+from te_jax._src.gemm.ffi import four_bit_product, product_scratch, row_tiles, weight_grad_scratch
 from te_jax._src.permute.plan import Plan
 
 # Each partial sum of a routing weight's gradient covers this many columns of F.
@@ -44,7 +45,7 @@ def _two(parts: Sequence[jax.Array] | None, dtype: Any) -> list[jax.Array]:
     return [or_empty(part, dtype) for part in [*(parts or ()), None, None][:2]]
 
 
-def _update(update: Any, dtype: Any) -> list[jax.Array]:
+def update_operands(update: Any, dtype: Any) -> list[jax.Array]:
     """Its rows, and the two parts of its matrices."""
     rows, matrices = update or (None, None)
     return [or_empty(rows, dtype), *_two(matrices, dtype)]
@@ -67,7 +68,7 @@ def up(results: Types, operands: Any, activation: BuiltIn, call: Call) -> list[j
         plan.group_sizes,
         plan.row_slots,
         or_empty(input_weights, np.float32),
-        *_update(update, x.dtype),
+        *update_operands(update, x.dtype),
         **_attributes(plan, call, activation),
     )
     return [blank_if_debugging(output, plan.used) for output in outputs[: len(results)]]
@@ -97,6 +98,8 @@ def up_fp8(
 
 def down(results: Types, operands: Any, call: Call) -> list[jax.Array]:
     activations, wo, bo, plan, update = operands
+    if is_four_bit(wo):
+        return _four_bit_product(results, activations, wo, bo, plan, update, call)
     matrices = [wo, or_empty(bo, wo.dtype)]
     return _product("te_experts_down", results, activations, matrices, plan, update, call)
 
@@ -106,16 +109,19 @@ def down_grad(results: Types, operands: Any, activation: BuiltIn, call: Call) ->
     dy, wo, preactivation, weights, plan, update = operands
     count = -(-results[1].shape[1] // _COLUMNS_PER_PART)
     parts = jax.ShapeDtypeStruct((count, preactivation.shape[0]), jnp.float32)
-    name = "te_experts_down_grad_fp8" if results[3:] else "te_experts_down_grad"
+    name, scratch = "te_experts_down_grad" + "_fp8" * bool(results[3:]), _scratch(plan)
+    if is_four_bit(wo):
+        name, wo = f"{name}_four_bit", packed(wo)
+        scratch = row_tiles(len(plan.group_sizes), preactivation.shape[0])
     dpre, weighted, partial_dots, *rounded, _ = native.ffi_call(
-        name, [*results[:2], parts, *results[3:], _scratch(plan)]
+        name, [*results[:2], parts, *results[3:], scratch]
     )(
         *jax.tree.leaves((dy, wo)),
         preactivation,
         plan.group_sizes,
         plan.row_slots,
         or_empty(weights, np.float32),
-        *(() if results[3:] else _update(update, dy.dtype)[:2]),
+        *(() if results[3:] else update_operands(update, dy.dtype)[:2]),
         **_attributes(plan, call, activation),
     )
     # XLA tunes the order of a reduction's terms, but not of these additions.
@@ -128,6 +134,8 @@ def down_grad(results: Types, operands: Any, activation: BuiltIn, call: Call) ->
 
 def input_grad(results: Types, operands: Any, call: Call) -> list[jax.Array]:
     dpre, wi, plan, update = operands
+    if is_four_bit(wi[0]):
+        return _four_bit_product(results, dpre, wi[0], None, plan, update, call, transposed=True)
     return _product(
         "te_experts_input_grad", results, dpre, _two(wi, dpre.dtype), plan, update, call
     )
@@ -136,10 +144,25 @@ def input_grad(results: Types, operands: Any, call: Call) -> list[jax.Array]:
 def _product(
     name: str, results: Types, lhs: jax.Array, matrices: Any, plan: Plan, update: Any, call: Call
 ) -> list[jax.Array]:
-    operands = lhs, *matrices, plan.group_sizes, *_update(update, lhs.dtype)[:2]
+    operands = lhs, *matrices, plan.group_sizes, *update_operands(update, lhs.dtype)[:2]
     margin = np.int32(call.options.sm_margin)
     rows, _ = native.ffi_call(name, [*results, _scratch(plan)])(*operands, sm_margin=margin)
     return [blank_if_debugging(rows, plan.used)]
+
+
+def _four_bit_product(
+    results: Types,
+    lhs: jax.Array,
+    matrices: Any,
+    bias: Any,
+    plan: Plan,
+    update: Any,
+    call: Call,
+    transposed: bool = False,
+) -> list[jax.Array]:
+    attributes = {"transpose_rhs": transposed, "sm_margin": np.int32(call.options.sm_margin)}
+    operands = lhs, packed(matrices), plan.group_sizes, None, bias
+    return [four_bit_product(attributes, results[0], *operands, (update.rows, update.matrices[0]))]
 
 
 def weight_grad(results: Types, operands: Any, gather_lhs: bool, call: Call) -> Sequence[jax.Array]:

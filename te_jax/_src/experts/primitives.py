@@ -30,8 +30,6 @@ from te_jax._src.permute.plan import Plan
 from te_jax._src.permute.primitives import gather_rows, row_dots
 
 FUSED = "fused"
-_FOUR_BIT: dict[str, Any] = {"obstacle": "only the forward pass fuses in 4 bits", "four_bit": True}
-_UPDATED_FOUR_BIT = "LoRA fuses only with 16-bit weights"
 
 
 class Update(NamedTuple):
@@ -147,14 +145,12 @@ def _up_results(operands: Up, *, spec: ExpertsSpec, keep_preactivation: bool, ca
 
 
 def _select_up(target: Target, operands: Up, *, spec: ExpertsSpec, **_: Any) -> Choice:
-    x, wi, bi, _weights, plan, update = operands
+    x, wi, bi, _weights, plan, _update = operands
     # The kernel loads the gate and up halves apart, so F must suit it too.
     why_not = (
         kernels.why_not_four_bit_columns if is_four_bit(wi[0]) else kernels.why_not_a_row_length
     )
     obstacle = why_not("F", widths(wi, spec)[0])
-    if update and is_four_bit(wi[0]):
-        obstacle = _UPDATED_FOUR_BIT
     problem = {"k": x.shape[1], "n": wi[0].shape[2], "four_bit": is_four_bit(wi[0])}
     return _select(target, x, plan, spec, obstacle, **problem, has_bias=bool(bi))
 
@@ -218,9 +214,8 @@ def _down_results(operands: Down, **_: Any) -> Types:
 
 def _select_down(target: Target, operands: Down, *, spec: ExpertsSpec, **_: Any) -> Choice:
     rows, wo, bo, plan, _update = operands
-    obstacle = _UPDATED_FOUR_BIT if is_four_bit(wo) else None
     problem = {"k": wo.shape[1], "n": wo.shape[2], "four_bit": is_four_bit(wo)}
-    return _select(target, rows, plan, spec, obstacle, **problem, has_bias=bo is not None)
+    return _select(target, rows, plan, spec, **problem, has_bias=bo is not None)
 
 
 def _run_down(
@@ -257,9 +252,8 @@ def _down_grad_results(operands: DownGrad, **_: Any) -> Types:
 
 def _select_down_grad(target: Target, operands: DownGrad, *, spec: ExpertsSpec, **_: Any) -> Choice:
     _, width, hidden = operands.wo.shape
-    if is_four_bit(operands.wo):
-        return _select(target, operands.dy, operands.plan, spec, k=hidden, n=width, **_FOUR_BIT)
-    return _select(target, operands.dy, operands.plan, spec, k=hidden, n=width)
+    problem = {"k": hidden, "n": width, "four_bit": is_four_bit(operands.wo)}
+    return _select(target, operands.dy, operands.plan, spec, **problem)
 
 
 def activation_grads(grad: jax.Array, operands: DownGrad, spec: ExpertsSpec) -> list[jax.Array]:
@@ -310,9 +304,10 @@ def _select_input_grad(
     target: Target, operands: InputGrad, *, spec: ExpertsSpec, **_: Any
 ) -> Choice:
     _, hidden, width = operands.wi[0].shape
-    if is_four_bit(operands.wi[0]):
-        return _select(target, operands.dpre, operands.plan, spec, k=width, n=hidden, **_FOUR_BIT)
-    return _select(target, operands.dpre, operands.plan, spec, k=width, n=hidden)
+    problem = {"k": width, "n": hidden, "four_bit": is_four_bit(operands.wi[0])}
+    is_apart = problem["four_bit"] and len(operands.wi) == 2
+    obstacle = "a separate gate in 4 bits takes two products" if is_apart else None
+    return _select(target, operands.dpre, operands.plan, spec, obstacle, **problem)
 
 
 def _run_input_grad(

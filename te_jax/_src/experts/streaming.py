@@ -12,7 +12,7 @@ from te_jax._src.core.call import Call
 from te_jax._src.core.native import or_empty
 from te_jax._src.core.partitioning import Types
 from te_jax._src.experts.activations import BuiltIn
-from te_jax._src.experts.ffi import activation_attributes, or_unwanted
+from te_jax._src.experts.ffi import activation_attributes, or_unwanted, update_operands
 from te_jax._src.experts.params import ExpertParams, parts_of
 from te_jax._src.experts.spec import ExpertsSpec
 from te_jax._src.formats.quantized import is_four_bit, is_quantized, packed
@@ -34,7 +34,7 @@ def _halves(wi: Sequence[Any], bi: Sequence[Any] | None, dtype: Any) -> list[jax
 
 
 def up(results: Types, operands: Any, activation: BuiltIn, call: Call) -> list[jax.Array]:
-    x, wi, bi, input_weights, plan, _update = operands
+    x, wi, bi, input_weights, plan, update = operands
     tiles = row_tiles(plan.group_sizes.shape[0], plan.row_slots.shape[0])
     outputs = native.ffi_call("te_experts_up_four_bit", [*or_unwanted(results, 2, x.dtype), tiles])(
         x,
@@ -42,6 +42,7 @@ def up(results: Types, operands: Any, activation: BuiltIn, call: Call) -> list[j
         plan.group_sizes,
         plan.row_slots,
         or_empty(input_weights, np.float32),
+        *update_operands(update, x.dtype),
         top_k=np.int32(plan.slot_rows.shape[1]),
         sm_margin=np.int32(call.options.sm_margin),
         **activation_attributes(activation),

@@ -42,7 +42,9 @@ def four_bit_product(
     sizes: jax.Array,
     offset: jax.Array | None,
     bias: jax.Array | None,
+    update: tuple[Any, Any] = (None, None),
 ) -> jax.Array:
+    """`update` is LoRA's term: rows [M,r], and matrices that lie as `rhs` does."""
     results = [result, row_tiles(rhs.shape[0], lhs.shape[0])]
     return native.ffi_call("te_grouped_gemm_four_bit", results)(
         lhs,
@@ -51,6 +53,7 @@ def four_bit_product(
         native.or_empty(bias, result.dtype),
         sizes,
         native.or_empty(offset, np.int32),
+        *(native.or_empty(factor, lhs.dtype) for factor in update),
         **attributes,
     )[0]
 

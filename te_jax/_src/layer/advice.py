@@ -11,7 +11,7 @@ from te_jax._src.formats.quantized import is_quantized
 from te_jax._src.layer.sharding import Inputs, LayerSpec
 
 # Below these, FP8 makes a training step slower on Hopper. docs/performance.md has the figures.
-_FEWEST_ROWS_FOR_FP8 = 768
+_FEWEST_ROWS_FOR_FP8 = 1000
 _NARROWEST_FOR_FP8 = 384
 
 

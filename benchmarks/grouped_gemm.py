@@ -120,18 +120,12 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         help_ = f"any of {', '.join(choices)} (default: {default})"
         parser.add_argument(flag, nargs="+", choices=choices, metavar="NAME", help=help_)
 
-    def positive(text: str) -> int:
-        if int(text) < 1:
-            raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
-        return int(text)
-
     suites = SUITES.values()
     add_list("--suites", SUITES, "training, prefill and decode on a GPU, else cpu")
     add_list("--cases", (case.name for suite in suites for case in suite.cases), "the suites'")
     add_list("--tasks", (task for suite in suites for task in suite.tasks), "the suites'")
     add_list("--peers", PEERS, "te_jax and its rivals here")
-    parser.add_argument("--runs", type=positive, default=3, help="report their median (default: 3)")
-    parser.add_argument("--rounds", type=positive, default=timing.ROUNDS, help="turns in a run")
+    timing.add_arguments(parser)
     parser.add_argument("--out", type=pathlib.Path, help="a folder for JSON, Markdown and charts")
     return parser.parse_args(argv)
 

@@ -13,7 +13,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 import te_jax as te
@@ -73,14 +72,6 @@ def _expected_sample(case: Case, operands: Operands, lora: te.LoRA | None) -> li
     return moe_cases.expected_sample(case, operands)
 
 
-def _check(name: str, results: Sequence[jax.Array], sample: Sequence[jax.Array]) -> None:
-    for result, expected in zip(results, sample, strict=False):
-        actual, expected = np.float32(result[-len(expected) :]), np.float32(expected)
-        error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
-        if not error < _TOLERANCE:
-            raise RuntimeError(f"{name} is wrong: relative error {error:.3g}")
-
-
 def layer_suite(args: argparse.Namespace) -> Iterator[str]:
     case = args.shape or moe_cases.CASES["qwen3_30b"]
     make = jax.jit(functools.partial(_layer_inputs, case)).lower()
@@ -92,7 +83,9 @@ def layer_suite(args: argparse.Namespace) -> Iterator[str]:
 
     inputs = programs["inputs"]()
     for name, given in inputs.items():
-        _check(name, programs[name](*given), programs[name, "sample"](*given))
+        sample = programs[name, "sample"](*given)
+        for result, expected in zip(programs[name](*given), sample, strict=False):
+            moe_cases.check_close(name, result[-len(expected) :], expected, _TOLERANCE)
     candidates = {name: Candidate(programs[name], given) for name, given in inputs.items()}
     times = timing.measure(candidates, runs=args.runs, rounds=args.rounds)
 
@@ -209,22 +202,16 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         metavar="T,H,F,E,k",
         help="your own layer, for both suites",
     )
-    add("--layers", type=int, default=_GPT_OSS_120B_LAYERS, help="of the model")
-    add("--tokens", type=int, help=f"in a step of the model (default: {_GPT_OSS_120B.tokens})")
-    add("--runs", type=int, default=3, help="a figure is the median of the runs")
+    add("--layers", type=timing.positive, default=_GPT_OSS_120B_LAYERS, help="of the model")
     add(
-        "--rounds",
-        type=int,
-        default=timing.ROUNDS,
-        help="turns that each of the layer's steps takes in a run",
+        "--tokens",
+        type=timing.positive,
+        help=f"in a step of the model (default: {_GPT_OSS_120B.tokens})",
     )
-    add("--steps", type=int, default=3, help="of the model in a run")
+    timing.add_arguments(parser)
+    add("--steps", type=timing.positive, default=3, help="of the model in a run")
     add("--profile", action="store_true", help="also list the time on a GPU kernel by kernel")
-    args = parser.parse_args(argv)
-    for name in "layers", "tokens", "runs", "rounds", "steps":
-        if (value := getattr(args, name)) is not None and value < 1:
-            parser.error(f"--{name} must be at least 1, not {value}")
-    return args
+    return parser.parse_args(argv)
 
 
 def main(argv: Sequence[str]) -> None:
@@ -232,7 +219,7 @@ def main(argv: Sequence[str]) -> None:
     args = parse_arguments(argv)
     if jax.default_backend() == "cpu" and args.shape is None:
         sys.exit("error: the shapes are sized for a GPU; on a CPU, try --shape 256,128,64,8,2")
-    print("; ".join(f"{name}: {value}" for name, value in timing.environment().items()))
+    timing.print_environment()
     for name, suite in SUITES.items():
         for line in suite(args) if name in args.suites else ():
             print(line, flush=True)

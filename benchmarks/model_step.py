@@ -133,17 +133,13 @@ def _cells(
     ]
 
 
-def _positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
-    return int(text)
-
-
 def _shape(text: str) -> granite.Config:
     if text in granite.SHAPES:
         return granite.SHAPES[text]
     try:
-        layers, heads, hidden, width, experts, top_k, vocabulary = map(_positive, text.split(","))
+        layers, heads, hidden, width, experts, top_k, vocabulary = map(
+            timing.positive, text.split(",")
+        )
         router = te.RouterConfig(top_k=top_k)
         moe = te.MoEConfig(
             num_experts=experts, hidden_size=hidden, expert_size=width, router=router
@@ -160,10 +156,10 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     add = parser.add_argument
     add("--rows", nargs="+", choices=list(ROWS), default=list(ROWS))
     add("--shape", type=_shape, default="3b", help="1b, 3b (the default) or L,heads,H,F,E,k,V")
-    add("--batch", type=_positive, default=2, help="sequences in a step (default: 2)")
-    add("--length", type=_positive, default=4096, help="tokens in a sequence (default: 4096)")
-    add("--runs", type=_positive, default=3, help="a figure is their median (default: 3)")
-    add("--steps", type=_positive, default=10, help="in a run (default: 10)")
+    add("--batch", type=timing.positive, default=2, help="sequences in a step (default: 2)")
+    add("--length", type=timing.positive, default=4096, help="tokens in a sequence (default: 4096)")
+    add("--runs", type=timing.positive, default=3, help="a figure is their median (default: 3)")
+    add("--steps", type=timing.positive, default=10, help="in a run (default: 10)")
     add("--peak_teraflops", type=float, help="for MFU; known for the H100 SXM and the H200")
     add("--profile", action="store_true", help="also list each JAX row's time on a GPU by kernel")
     args = parser.parse_args(argv)

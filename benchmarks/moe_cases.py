@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import te_jax as te
 
@@ -150,6 +151,13 @@ def expected_sample(case: Case, operands: Operands) -> list[jax.Array]:
     plain = functools.partial(plain_layer, case)
     x, dy = operands.x[-_CHECKED_TOKENS:], operands.dy[-_CHECKED_TOKENS:]
     return run(plain, TRAINING, Operands(x, operands.params, dy.astype(jnp.float32)))[:2]
+
+
+def check_close(name: str, actual: Any, expected: Any, tolerance: float) -> None:
+    actual, expected = np.asarray(actual, np.float32), np.asarray(expected, np.float32)
+    error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+    if not error < tolerance:
+        raise RuntimeError(f"{name} is wrong: relative error {error:.3g}")
 
 
 def saved_bytes(case: Case, operands: Operands) -> int:

@@ -50,12 +50,8 @@ def _program(case: Case, task: str) -> Callable[[Any], Any]:
 
 def _check_sums(*candidates: Candidate) -> None:
     """Compares the first expert's gradients, in every layer."""
-    actual, expected = (np.asarray(c.call(*c.args)[1].experts.wi[:, 0]) for c in candidates)
-    if (
-        not (error := np.linalg.norm(actual - expected) / np.linalg.norm(expected))
-        < _SUMS_TOLERANCE
-    ):
-        raise RuntimeError(f"The sums in place are wrong: relative error {error:.3g}")
+    actual, expected = (c.call(*c.args)[1].experts.wi[:, 0] for c in candidates)
+    moe_cases.check_close("The sum in place", actual, expected, _SUMS_TOLERANCE)
 
 
 class Benchmark:
@@ -311,10 +307,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         metavar="T,H,F,E,k",
         help="your own layer, in place of every case",
     )
-    add("--runs", type=int, default=3, help="a figure is the median of the runs")
-    add(
-        "--rounds", type=int, default=timing.ROUNDS, help="turns that each candidate takes in a run"
-    )
+    timing.add_arguments(parser)
     add("--profile", action="store_true", help="also list te_jax's time kernel by kernel")
     add("--cublas_router", action="store_true", help="keep XLA from tuning the router's products")
     return parser.parse_args(argv)
@@ -326,7 +319,7 @@ def main(argv: Sequence[str]) -> None:
     args = parse_arguments(argv)
     if jax.default_backend() == "cpu" and args.shape is None:
         sys.exit("error: the cases are sized for a GPU; on a CPU, try --shape 512,128,64,8,2")
-    print("; ".join(f"{name}: {value}" for name, value in timing.environment().items()))
+    timing.print_environment()
     benchmark = Benchmark(args)
     benchmark.prepare()
     for suite in [*args.suites, "profiles"]:

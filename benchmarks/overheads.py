@@ -74,7 +74,7 @@ def main() -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if jax.default_backend() == "cpu":
         sys.exit("error: this benchmark needs a GPU")
-    print("; ".join(f"{name}: {value}" for name, value in timing.environment().items()))
+    timing.print_environment()
     print(f"Host time a call: {host_seconds() * 1e6:.1f} µs\n")
     print("| sm_margin | Alone, µs | With an SM held, µs |\n|---|---|---|")
     for margin in 0, 4:

@@ -17,7 +17,7 @@ import numpy as np
 
 import te_jax as te
 from benchmarks import moe_torch, serving_humming, tables, timing
-from benchmarks.moe_cases import Case, plain_layer
+from benchmarks.moe_cases import Case, check_close, plain_layer
 from benchmarks.timing import Candidate
 
 CASES = {
@@ -109,10 +109,9 @@ class Benchmark:
             candidate = Candidate(self._programs[cell], (batches, params))
             outputs = candidate.call(*candidate.args)
         x, actual = (np.concatenate(rows)[-_CHECKED_TOKENS:] for rows in (batches, outputs))
-        expected = np.float32(self._programs[cell.case, cell.format, "plain"](x, params))
-        error = np.linalg.norm(np.float32(actual) - expected) / np.linalg.norm(expected)
-        if not error < (_FP8_TOLERANCE if cell.format == "fp8" else _TOLERANCE):
-            raise RuntimeError(f"Wrong on {cell}: relative error {error:.3g}")
+        expected = self._programs[cell.case, cell.format, "plain"](x, params)
+        tolerance = _FP8_TOLERANCE if cell.format == "fp8" else _TOLERANCE
+        check_close(str(cell), actual, expected, tolerance)
         return candidate
 
     def _microseconds(self, case: Case, format: str) -> dict[str, list[float]]:
@@ -164,10 +163,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     add("--tokens", nargs="+", type=int, default=TOKENS)
     add("--batch_invariant", action="store_true", help="also time the layer with that option")
     add("--bandwidth", type=float, default=2.95, help="the floor's TB/s; the default is an H100's")
-    add("--runs", type=int, default=3, help="a figure is the median of the runs")
-    add(
-        "--rounds", type=int, default=timing.ROUNDS, help="turns that each candidate takes in a run"
-    )
+    timing.add_arguments(parser)
     add("--burst", type=float, default=0.1, help="the seconds of a turn")
     add("--profile", action="store_true", help="also list te_jax's time kernel by kernel")
     return parser.parse_args(argv)
@@ -179,7 +175,7 @@ def main(argv: Sequence[str]) -> None:
     args = parse_arguments(argv)
     if jax.default_backend() == "cpu" and args.shape is None:
         sys.exit("error: the cases are sized for a GPU; on a CPU, try --shape 128,64,8,2")
-    print("; ".join(f"{name}: {value}" for name, value in timing.environment().items()))
+    timing.print_environment()
     benchmark = Benchmark(args)
     benchmark.prepare()
     for line in benchmark.table():

@@ -5,6 +5,7 @@ next. Candidates therefore take turns, in short bursts and in shuffled order, an
 read as a ratio to a baseline that was timed in the same rounds.
 """
 
+import argparse
 import collections
 import concurrent.futures
 import dataclasses
@@ -154,3 +155,21 @@ def environment() -> dict[str, str]:
         "jax": jax.__version__,
         "te_jax": te_jax.__version__,
     }
+
+
+def print_environment() -> None:
+    print("; ".join(f"{name}: {value}" for name, value in environment().items()))
+
+
+def positive(text: str) -> int:
+    """The type of a command line's counts."""
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """The flags for `measure`."""
+    add = parser.add_argument
+    add("--runs", type=positive, default=3, help="a figure is their median (default: 3)")
+    add("--rounds", type=positive, default=ROUNDS, help="turns that each candidate takes in a run")

@@ -2,7 +2,10 @@ load("//tools:cc.bzl", "cc_library")
 
 cc_library(
     name = "common",
-    srcs = ["device.cc"],
+    srcs = [
+        "device.cc",
+        "tensor_map.cc",
+    ],
     hdrs = glob(
         [
             "*.cuh",

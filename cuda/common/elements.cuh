@@ -8,7 +8,7 @@
 
 #include "cc/base/dtype.h"
 
-// Conversions between fp32 and pairs of 16-bit floats in one register.
+// Conversions between fp32 and narrower floats. Those of 16 bits lie in pairs in one register.
 namespace te_jax {
 
 template <typename T>
@@ -49,6 +49,13 @@ __device__ __forceinline__ Floats Widen(const uint4& vector) {
 template <typename T>
 __device__ __forceinline__ uint4 Narrow(const Floats& f) {
   return {Pack<T>(f[0], f[1]), Pack<T>(f[2], f[3]), Pack<T>(f[4], f[5]), Pack<T>(f[6], f[7])};
+}
+
+// __frcp_rn without its branch for numbers near the ends of the range, which no FP8 scale is.
+__device__ __forceinline__ float InverseOfScale(float scale) {
+  float guess;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(guess) : "f"(scale));
+  return __fmaf_rn(guess, __fmaf_rn(-scale, guess, 1), guess);
 }
 
 // Calls `function` with a value of the 16-bit type that `dtype` names.

@@ -117,7 +117,7 @@ struct Fp8Weights {
         largest = __vmaxu2(largest, __shfl_xor_sync(kAllLanes, largest, distance));
       }
       const float scale = Fp8Scale(Unpack<T>(Max(largest & 0xFFFF, largest >> 16)).x);
-      const float inverse = Reciprocal(scale);
+      const float inverse = InverseOfScale(scale);
       uint32_t words[4] = {};
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
@@ -129,13 +129,6 @@ struct Fp8Weights {
       rounded.vectors[row][Swizzle(row, part)] = {words[0], words[1], words[2], words[3]};
       if (part == 0) scales[row] = scale;
     }
-  }
-
-  // A scale is never subnormal, so this needs none of the branches of a division.
-  __device__ static float Reciprocal(float scale) {
-    float estimate;
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(scale));
-    return fmaf(estimate, fmaf(-scale, estimate, 1), estimate);
   }
 };
 

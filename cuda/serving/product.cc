@@ -11,6 +11,7 @@
 #include "cc/base/fp8.h"
 #include "cc/base/serving/four_bit.h"
 #include "cuda/common/device.h"
+#include "cuda/common/tensor_map.h"
 #include "cuda/serving/launch.h"
 
 namespace te_jax::serving {
@@ -22,45 +23,13 @@ Status Needs(const std::string& what) {
 
 bool IsAligned(const void* address) { return reinterpret_cast<uintptr_t>(address) % 16 == 0; }
 
-// A stack of row-major matrices, and the box that one copy takes from one of them.
-struct Boxes {
-  const void* data;
-  int element_bytes;
-  int64_t columns, rows, count;
-  int64_t row_stride, stride;  // In elements
-  int box_columns, box_rows;
-  bool is_swizzled;
-};
-
-Status Encode(const Boxes& b, CUtensorMap* map) {
-  // Asking the runtime for it keeps libcuda out of the link.
-  static const auto encode = [] {
-    void* function = nullptr;
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
-  if (!encode) return Status::Internal("The CUDA driver has no cuTensorMapEncodeTiled");
+Status Encode(Boxes b, CUtensorMap* map) {
   if (!IsAligned(b.data) || b.row_stride * b.element_bytes % 16) {
     return Needs("weights and scales whose rows are aligned to 16 bytes");
   }
-  const auto type = b.element_bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
-                    : b.element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
-                                           : CU_TENSOR_MAP_DATA_TYPE_UINT32;
-  const cuuint64_t sizes[] = {cuuint64_t(b.columns), cuuint64_t(b.rows), cuuint64_t(b.count)};
-  const cuuint64_t strides[] = {cuuint64_t(b.row_stride * b.element_bytes),
-                                cuuint64_t(b.stride * b.element_bytes)};
-  const cuuint32_t box[] = {cuuint32_t(b.box_columns), cuuint32_t(b.box_rows), 1};
-  const cuuint32_t steps[] = {1, 1, 1};
-  // The unswizzled boxes of 4-bit weights have long rows.
-  const auto promotion =
-      b.is_swizzled ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
-  const CUresult result =
-      encode(map, type, 3, const_cast<void*>(b.data), sizes, strides, box, steps,
-             CU_TENSOR_MAP_INTERLEAVE_NONE,
-             b.is_swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE, promotion,
-             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (result == CUDA_SUCCESS) return Status::Ok();
-  return Status::Internal("cuTensorMapEncodeTiled failed with error " + std::to_string(result));
+  // Only the unswizzled boxes of 4-bit weights have long rows.
+  if (b.is_swizzled) b.promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
+  return EncodeTensorMap(b, map);
 }
 
 // `box_k` is how much of K one copy takes.

@@ -149,16 +149,9 @@ struct Fp8DownGradEpilogue {
     return Fp8Scale(half ? both.y : both.x);
   }
 
-  // __frcp_rn without its branch for numbers near the ends of the range, which no scale is.
-  __device__ __forceinline__ static float Inverse(float scale) {
-    float guess;
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(guess) : "f"(scale));
-    return __fmaf_rn(guess, __fmaf_rn(-scale, guess, 1), guess);
-  }
-
   __device__ __forceinline__ static uint2 Quantize(const Vector& vector, float scale) {
     const Floats x = Widen<T>(vector);
-    const float inverse = Inverse(scale);
+    const float inverse = InverseOfScale(scale);
     const auto four = [&](int i) {
       return __nv_fp8x4_e4m3(
                  float4{x[i] * inverse, x[i + 1] * inverse, x[i + 2] * inverse, x[i + 3] * inverse})

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "cc/base/status.h"
+#include "cuda/common/tensor_map.h"
 
 namespace te_jax::sm90 {
 
@@ -19,7 +20,9 @@ struct MatrixStack {
 };
 
 // Describes loads of `box_rows` x 64 elements into shared memory with the 128-byte swizzle.
-// Whatever lies outside the matrix reads as zero.
-Status EncodeTensorMap(const MatrixStack& stack, int box_rows, CUtensorMap* map);
+inline Status EncodeTensorMap(const MatrixStack& s, int box_rows, CUtensorMap* map) {
+  return te_jax::EncodeTensorMap(
+      {s.data, 2, s.columns, s.rows, s.count, s.row_stride, s.stride, 64, box_rows, true}, map);
+}
 
 }  // namespace te_jax::sm90

@@ -44,9 +44,10 @@ class Epilogue {
     if (p_.problem.matrices[0].bias) AddBiases(sums);
     if (IsWide()) return StoreWide(sums);
 
-    if constexpr (S::kIsTall) SyncWarpgroup(warpgroup_);  // The last tile's rows have left.
+    if constexpr (S::kIsPersistent)
+      SyncWarpgroup<S>(warpgroup_);  // The last tile's rows have left.
     Stage(sums, staged);
-    SyncWarpgroup(warpgroup_);
+    SyncWarpgroup<S>(warpgroup_);
     if (p_.problem.out) Store(staged);
     if constexpr (Weights::kIsTransposed) {
       if (!p_.problem.down_grad.pre) return;
@@ -58,7 +59,7 @@ class Epilogue {
                         [&](auto function) TE_INLINE { Activate<decltype(function)>(staged); });
     }
     if (p_.order == Order::kFirst) {
-      SyncWarpgroup(warpgroup_);
+      SyncWarpgroup<S>(warpgroup_);
       if (Thread() == 0) {
         asm volatile(
             "red.release.gpu.global.add.s32 [%0], 1;" ::"l"(&p_.tiles.list[work_.tile].done)

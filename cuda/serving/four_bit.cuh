@@ -39,10 +39,7 @@ struct FourBitWeights {
   static constexpr bool kIsTransposed = kTransposed, kTakesUpdate = true;
   static constexpr bool kHasHelpers = kRows == kShortTile;
   static constexpr int kDepth = kRows == kShortTile ? 128 : 64;
-  static constexpr int kMostBlocks = S::kIsTall             ? 1
-                                     : kRows == kHighTile   ? 2
-                                     : kRows == kMediumTile ? 3
-                                                            : 4;
+  static constexpr int kMostBlocks = S::kIsPersistent ? 1 : kRows == kMediumTile ? 3 : 4;
   // Each height is a copy of the mainloop, which the rarer types do not repay.
   static constexpr int kHeightStep = !kInBf16 ? Min(kRows, 64) : S::kIsTall ? kRowTileStep : 8;
 

@@ -70,7 +70,7 @@ struct Fp8Weights {
       float* row_scales = spare.row_scales[step % 2];
       Round<kHeight>(stage, rounded, row_scales);
       cutlass::arch::fence_view_async_shared();
-      SyncWarpgroup(0);
+      SyncWarpgroup<S>(0);
 
       float terms[2][kHeight / 2];
       const Operand<Major::K> strips(stage.strips);

@@ -18,8 +18,8 @@
 // and rows on N. A row's terms are added in an order that depends on nothing else, unless the
 // block has helpers.
 //
-// With tall tiles a block is persistent. With the others it does one piece of work, and several
-// share an SM. A `Weights` policy reads one format, and provides:
+// With high or tall tiles a block is persistent. With the others it does one piece of work, and
+// several share an SM. A `Weights` policy reads one format, and provides:
 //
 //   Element, S                   the rows' type, and the Shape
 //   kDepth, kMostBlocks          how much of the reduction a stage has; the blocks on one SM
@@ -55,9 +55,9 @@ __device__ __forceinline__ void ForEachWork(const Product& p, Function function)
                     int32_t(index % uint32_t(p.column_tiles)), Uniform(next.x), Uniform(next.y),
                     Uniform(next.z)};
     if (work.rows == 0) return;
-    if constexpr (Weights::S::kIsTall) next = read(index + gridDim.x);
+    if constexpr (Weights::S::kIsPersistent) next = read(index + gridDim.x);
     function(work, work.group == RowTile::kNoGroup ? 0 : CeilDiv(p.depth, Weights::kDepth));
-    if constexpr (!Weights::S::kIsTall) return;
+    if constexpr (!Weights::S::kIsPersistent) return;
   }
 }
 
@@ -71,6 +71,9 @@ __device__ __forceinline__ void LoadWeights(const Product& p, Ring ring, Header<
       // A lane that fell two laps behind the elected one would wait for ever.
       __syncwarp();
       if (elected) Weights::Load(p, work, step, stage, header.spare, ring);
+      if (!Weights::S::kIsPersistent && step + p.stages >= steps) {
+        cudaTriggerProgrammaticLaunchCompletion();
+      }
     }
     if constexpr (Weights::kTakesUpdate) {
 #pragma unroll 1
@@ -81,8 +84,7 @@ __device__ __forceinline__ void LoadWeights(const Product& p, Ring ring, Header<
       }
     }
   });
-  // Not sooner: the next kernel's blocks would fill the SMs that the margin leaves.
-  if constexpr (Weights::S::kIsTall) cudaTriggerProgrammaticLaunchCompletion();
+  cudaTriggerProgrammaticLaunchCompletion();
   for (int stage = 0; stage < p.stages; ++stage, ring.Advance()) ring.WaitEmpty();
 }
 
@@ -213,7 +215,7 @@ __global__ void __launch_bounds__(Weights::S::kThreads << Weights::kHasHelpers,
   // A second product starts only after every block of the first has passed here. So the list of
   // tiles is whole by then, and no block waits for one that has yet to start.
   if (p.order != Order::kSecond) cudaGridDependencySynchronize();
-  if constexpr (!S::kIsTall) cudaTriggerProgrammaticLaunchCompletion();
+  if (!p.delays_next) cudaTriggerProgrammaticLaunchCompletion();
 
   constexpr int kFirstHelper = S::kThreads / kWarpSize;
   if (const bool helps = Weights::kHasHelpers && warp >= kFirstHelper;

@@ -154,6 +154,10 @@ Status ReadyProduct::Prepare(const StreamedProduct& problem, const RowTiles& til
   if (work > kMaxRows) return Needs("at most 2^30 tiles");
   const bool is_persistent = kernel_.most_blocks == 1;
   blocks_ = is_persistent ? Min<int64_t>(work, Max(1, device.sm_count - Max(0, sm_margin))) : work;
+  // The next kernel's blocks would fill the SMs that a margin leaves. And where blocks are few, the
+  // second product's loads should fill the pause between the two, and not hold up the first.
+  p.delays_next =
+      is_persistent ? sm_margin > 0 : order == Order::kFirst && AreFew(work, device.sm_count);
   shared_bytes_ = SharedBytesFor(kernel_, work, device.sm_count, order);
   p.stages = Min(kMostStages, (shared_bytes_ - kernel_.other_bytes) / kernel_.stage_bytes);
   // A product on its own may be batch invariant, and so must not split its reduction.

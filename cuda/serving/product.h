@@ -52,6 +52,7 @@ struct Product {
   int32_t teams;  // 2 if the math warps have helpers, or else 1
   Order order;
   bool is_gated;
+  bool delays_next;  // Whether the next kernel may start only as this one's loads come to an end.
 };
 
 // One instance of the kernel.

@@ -23,14 +23,16 @@ template <int kRows_>
 struct Shape {
   static constexpr int kRows = kRows_;
   static constexpr bool kIsTall = kRows == kTallTile;
-  static constexpr int kWarpgroups = kIsTall ? 2 : 1;
+  // Persistent blocks have an SM each, and as many warpgroups as its registers allow.
+  static constexpr bool kIsPersistent = kRows >= kHighTile;
+  static constexpr int kWarpgroups = kIsTall ? 2 : kIsPersistent ? 3 : 1;
   static constexpr int kMathWarps = kWarpgroups * kWarpgroupWarps;
   // Whether the loaders give registers to the math warps, for which they must be a whole warpgroup.
   static constexpr bool kMovesRegisters = kRows != kShortTile;
   static constexpr int kRowWarps = kMovesRegisters ? 2 : 1;
   static constexpr int kThreads =
       (kMathWarps + (kMovesRegisters ? kWarpgroupWarps : 2)) * kWarpSize;
-  static constexpr int kLoaderRegisters = kIsTall ? 72 : 48;
+  static constexpr int kLoaderRegisters = kIsTall ? 72 : kIsPersistent ? 56 : 48;
 
   static constexpr int MathRegisters(int blocks_per_sm) {
     const int at_launch = 65536 / (blocks_per_sm * kThreads) / 8 * 8;
@@ -152,9 +154,10 @@ __device__ __forceinline__ void LoadBox(const CUtensorMap& map, Barrier& full, v
                                target, column, row, group);
 }
 
+template <typename S>
 __device__ __forceinline__ void SyncWarpgroup(int warpgroup) {
   // A barrier that is chosen at run time would make the block reserve all sixteen.
-  WithConstant<0, 1>(warpgroup, [](auto index) {
+  WithConstant<0, S::kWarpgroups - 1>(warpgroup, [](auto index) {
     asm volatile("bar.sync %0, %1;" ::"n"(1 + index.value), "n"(kWarpgroupSize) : "memory");
   });
 }

@@ -165,6 +165,16 @@ def test_taller_tiles(format, tokens):
 
 @gpu
 @memcheck
+@pytest.mark.parametrize("sm_margin", [0, 100])
+@each("experts", high=60, tall=40)
+def test_persistent_blocks_take_several_tiles_of_each_product(experts, sm_margin):
+    case = Case(tokens=800, top_k=4, num_experts=experts, hidden_size=1056, expert_size=416)
+    with te.config.sm_margin(sm_margin):
+        check_experts(case, "mxfp4")
+
+
+@gpu
+@memcheck
 @each(
     odd_sizes={"hidden_size": 136, "expert_size": 72, "bias": True},
     rounded_in_the_call={"hidden_size": 136, "expert_size": 72, "quantization": "fp8"},

@@ -85,7 +85,8 @@ def test_sizes_and_dtypes(case):
     high=([1, 9, 17, 25, 33, 41, 49, 57, 65, 73, 80, 81], 540, 352, 208),
     every_height=([1, 17, 33, 49, 65, 81, 97, 128, 129, 0, 300], 1000, 224, 400),
     long=([200, 70], 270, 2080, 1040),
-    many_tiles=([700] * 9, 6300, 64, 1552),
+    many_high_tiles=([40, 80] * 30, 3600, 96, 1552),
+    many_tall_tiles=([700] * 9, 6300, 64, 1552),
 )
 def test_the_hopper_kernel(format, case, out):
     check(format, *case, out=out)

@@ -24,11 +24,12 @@ Status Needs(const std::string& what) {
 bool IsAligned(const void* address) { return reinterpret_cast<uintptr_t>(address) % 16 == 0; }
 
 Status Encode(Boxes b, CUtensorMap* map) {
-  if (!IsAligned(b.data) || b.row_stride * b.element_bytes % 16) {
+  const int64_t row_bytes = b.row_stride * b.element_bytes;
+  if (!IsAligned(b.data) || row_bytes % 16) {
     return Needs("weights and scales whose rows are aligned to 16 bytes");
   }
-  // Only the unswizzled boxes of 4-bit weights have long rows.
-  if (b.is_swizzled) b.promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
+  // A swizzled box's row is one line of L2, unless it straddles two. The other boxes' are longer.
+  if (b.is_swizzled && row_bytes % 128 == 0) b.promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   return EncodeTensorMap(b, map);
 }
 

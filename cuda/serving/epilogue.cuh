@@ -44,8 +44,8 @@ class Epilogue {
     if (p_.problem.matrices[0].bias) AddBiases(sums);
     if (IsWide()) return StoreWide(sums);
 
-    if constexpr (S::kIsPersistent)
-      SyncWarpgroup<S>(warpgroup_);  // The last tile's rows have left.
+    // The last tile's rows must have left.
+    if constexpr (S::kIsPersistent) SyncWarpgroup<S>(warpgroup_);
     Stage(sums, staged);
     SyncWarpgroup<S>(warpgroup_);
     if (p_.problem.out) Store(staged);
